@@ -1,0 +1,19 @@
+"""Build fast engines from TensorFlow models, and serve them."""
+
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, UnsupportedError
+
+if TYPE_CHECKING:
+    from graphkiln.engine import Engine, build, load
+
+__all__ = ["DeviceError", "Engine", "GraphkilnError", "InputError", "ModelError", "UnsupportedError", "build", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `graphkiln --help` and the kernel compiler's workers start at once.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from graphkiln import engine
+
+    return getattr(engine, name)

@@ -1,0 +1,38 @@
+"""The errors that a user can cause, and help with wording them."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class GraphkilnError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class ModelError(GraphkilnError):
+    """A model's files are missing or damaged, or it lacks what was asked of it."""
+
+
+class UnsupportedError(ModelError):
+    """The model is sound, but uses something that graphkiln does not handle."""
+
+
+class InputError(GraphkilnError):
+    """The arrays or options given do not fit the model."""
+
+
+class DeviceError(GraphkilnError):
+    """The device that was asked for is missing, or cannot do the work."""
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    """Names quoted for a message, cut short after `limit`."""
+    names = list(names)
+    shown = ", ".join(map(repr, names[:limit])) or "none"
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """A sentence offering the known names nearest to a mistyped one, or nothing."""
+    nearest = difflib.get_close_matches(name, known, n=3)
+    nearest = nearest or [other for other in known if other.endswith(f"/{name}")][:3]
+    return f" Did you mean {listing(nearest)}?" if nearest else ""
