@@ -1,0 +1,33 @@
+"""The `graphkiln` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import logging
+import sys
+
+import typer
+
+from graphkiln.cli import bench, build, run, serve
+from graphkiln.errors import GraphkilnError
+
+UNUSABLE_INPUT = 2
+
+app = typer.Typer(
+    help="Build fast engines from TensorFlow models, and serve them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(build.build)
+app.command()(run.run)
+app.command()(bench.bench)
+app.command()(serve.serve)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("graphkiln").setLevel(logging.INFO)
+    try:
+        app()
+    except GraphkilnError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(UNUSABLE_INPUT)

@@ -1,0 +1,65 @@
+"""The options of every command that takes a model."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln.errors import InputError
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A TensorFlow model, or a built engine.")]
+Options = dict[str, Any]
+"""Keywords for `graphkiln.load`."""
+
+
+def _model_options(
+    inputs: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Input nodes or signature keys.")] = None,
+    outputs: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Output nodes or signature keys.")] = None,
+    signature: Annotated[str | None, typer.Option(help="The SavedModel's signature.")] = None,
+    tags: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="The SavedModel's tag set.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    precision: Annotated[str, typer.Option(help="auto, fp32, tf32 or fp16.")] = "auto",
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=SHAPE", help="An input's sizes, as in image=1..64x299x299x3.")
+    ] = None,
+) -> Options:
+    return {
+        "inputs": _names(inputs),
+        "outputs": _names(outputs),
+        "signature": signature,
+        "tags": _names(tags),
+        "device": device,
+        "precision": precision,
+        "shapes": dict(map(_named_shape, shape)) if shape else None,
+    }
+
+
+def takes_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the shared options. They reach it as its parameter `options`."""
+    shared = inspect.signature(_model_options).parameters
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        options = _model_options(**{name: given.pop(name) for name in shared})
+        command(**given, options=options)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
+def _names(given: list[str] | None) -> list[str] | None:
+    """An option may be repeated, or hold several names with commas between."""
+    return [name.strip() for text in given for name in text.split(",") if name.strip()] if given else None
+
+
+def _named_shape(text: str) -> tuple[str, str]:
+    name, _, shape = text.rpartition("=")
+    if not name:
+        raise InputError(f"Cannot read --shape {text}. Name the input, as in --shape image=1..64x299x299x3.")
+    return name, shape

@@ -1,0 +1,20 @@
+"""The files that commands write."""
+
+from pathlib import Path
+
+from graphkiln.errors import InputError
+
+_NEVER_PART_OF_A_MODEL = (".engine", ".npz")
+
+
+def check_destination(output: Path, *sources: Path) -> None:
+    """Refuse before the work is done, and never write over what a command reads."""
+    if output.is_dir():
+        raise InputError(f"Cannot write {output}: it is a folder.")
+    if not output.parent.is_dir():
+        raise InputError(f"Cannot write {output}: there is no folder {output.parent}.")
+    for source in sources:
+        if output.exists() and source.exists():
+            inside = output.resolve().is_relative_to(source.resolve()) and output.suffix not in _NEVER_PART_OF_A_MODEL
+            if inside or output.samefile(source):
+                raise InputError(f"Writing {output} would destroy {source}. Choose another name.")

@@ -1,0 +1,121 @@
+"""From a path to an engine, through every stage."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from graphkiln.engine import file
+from graphkiln.engine.engine import Engine
+from graphkiln.engine.recipe import Recipe
+from graphkiln.errors import InputError, ModelError, listing
+from graphkiln.formats.source import read_source
+from graphkiln.ir import Model
+from graphkiln.ir.builder import remove_unused
+from graphkiln.ir.replay import cut
+from graphkiln.ops import lower
+from graphkiln.precision import check_precision, with_precision
+from graphkiln.rewrite import simplify
+from graphkiln.signature import Shape, ShapeRange, Signature
+from graphkiln.tfgraph import extract
+
+Names = str | Sequence[str] | None
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    inputs: Names = None,
+    outputs: Names = None,
+    signature: str | None = None,
+    tags: Names = None,
+    device: str = "auto",
+    precision: str = "auto",
+    shapes: Mapping[str, ShapeRange | str] | None = None,
+) -> Engine:
+    """Open a TensorFlow model or a built engine. On a GPU, kernels for a new shape are compiled at its first call.
+
+    `inputs` and `outputs` are keys of the signature or names of nodes; those not given are found. `shapes` has the
+    range of each input that is in use, as in `{"image": "1..64x299x299x3"}`. A size with no range becomes fixed.
+    """
+    check_precision(precision)
+    path, inputs, outputs, tags = Path(path), _listed(inputs), _listed(outputs), _listed(tags)
+    ranges = {name: ShapeRange.parse(each) if isinstance(each, str) else each for name, each in (shapes or {}).items()}
+    if file.is_engine(path):
+        if signature is not None or tags is not None:
+            raise InputError(f"{path} is a built engine, so its signature and tags are already chosen.")
+        return Engine(_adapted(file.read(path), inputs, outputs, precision, ranges), device)
+
+    source = read_source(path, tags)
+    graph = extract(source, inputs=inputs, outputs=outputs, signature=signature)
+    stated = {name: endpoint.spec and endpoint.spec.shape for name, endpoint in graph.inputs.items()}
+    model = lower(graph, {name: _shape_over(each, stated.get(name)) for name, each in ranges.items()})
+    kind = source.kind
+    del source, graph  # so that each weight is freed as soon as a rewrite replaces it
+    simplify(model.graph)
+    model = replace(model, graph=with_precision(model.graph, precision))
+    return Engine(Recipe(model, precision, kind, ranges), device)
+
+
+def build(
+    path: str | os.PathLike[str],
+    *,
+    inputs: Names = None,
+    outputs: Names = None,
+    signature: str | None = None,
+    tags: Names = None,
+    device: str = "auto",
+    precision: str = "auto",
+    shapes: Mapping[str, ShapeRange | str] | None = None,
+) -> Engine:
+    """As `load`, and then compile and tune for `shapes`, or else for a batch of one. `save` keeps the result."""
+    engine = load(
+        path,
+        inputs=inputs,
+        outputs=outputs,
+        signature=signature,
+        tags=tags,
+        device=device,
+        precision=precision,
+        shapes=shapes,
+    )
+    engine.prepare()
+    return engine
+
+
+def _listed(names: Names) -> list[str] | None:
+    return None if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def _shape_over(bounds: ShapeRange, stated: Shape | None) -> Shape:
+    """The batch stays free if the model leaves it so: a range says what to prepare, and is no limit."""
+    shape = [low if low == high else None for low, high in zip(bounds.smallest, bounds.largest, strict=True)]
+    if shape and (stated is None or stated[:1] == (None,)):
+        shape[0] = None
+    return tuple(shape)
+
+
+def _adapted(
+    recipe: Recipe, inputs: list[str] | None, outputs: list[str] | None, precision: str, ranges: dict[str, ShapeRange]
+) -> Recipe:
+    """A saved engine with the options that can still apply to it."""
+    graph, signature = recipe.model.graph, recipe.model.signature
+    if precision not in ("auto", recipe.precision):
+        if {precision, recipe.precision} - {"auto", "fp32", "tf32"}:
+            raise InputError(
+                f"The engine was built in {recipe.precision}. For {precision}, build it again from its model."
+            )
+        recipe = replace(recipe, precision=precision)
+    if inputs is not None and set(inputs) != set(signature.inputs):
+        raise ModelError(
+            f"The engine takes {listing(signature.inputs)}. For other inputs, build it again from its model."
+        )
+    if outputs and outputs != list(signature.outputs):
+        if unknown := [name for name in outputs if name not in signature.outputs]:
+            raise ModelError(f"The engine has no output {listing(unknown)}. It gives {listing(signature.outputs)}.")
+        values = dict(zip(signature.outputs, graph.outputs, strict=True))
+        kept = {name: signature.outputs[name] for name in outputs}
+        graph = cut(graph, graph.inputs, [values[name] for name in kept])
+        remove_unused(graph)
+        recipe = replace(recipe, model=Model(graph, Signature(signature.inputs, kept)))
+    return replace(recipe, ranges=ranges or recipe.ranges)

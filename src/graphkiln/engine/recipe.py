@@ -1,0 +1,19 @@
+"""Everything that an engine is made from, in the form that is saved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from graphkiln.ir import Model
+from graphkiln.signature import ShapeRange
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Model
+    """Rewritten, and in its precision."""
+    precision: str
+    source_kind: str
+    ranges: Mapping[str, ShapeRange] = field(default_factory=dict)
+    """The input shapes to have kernels ready for."""
+    kernels: Mapping[str, bytes] = field(default_factory=dict)
+    """Compiled kernels and tuning results, by a digest of what they are for. Any that is missing is made again."""

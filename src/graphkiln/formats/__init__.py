@@ -1,0 +1,1 @@
+"""Stage 1: TensorFlow's files, read without TensorFlow."""

@@ -1,0 +1,59 @@
+"""Compute a node whose inputs are all constants."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx_ir import Node
+
+from graphkiln.ir import groups, sessions
+from graphkiln.ir.values import IR_VERSION, OPSET, attributes, constant_of, dtype_of, operands, static_shape
+from graphkiln.signature import STRING
+
+_ALWAYS_WORTH_FOLDING = 4096  # bytes
+
+
+def fold(node: Node, form: bytes, *, may_grow: bool) -> Sequence[np.ndarray] | None:
+    """The node's outputs, or None where it must be left for run time.
+
+    Unless the graph `may_grow`, a result that is larger than its operands is left too, so that an engine is
+    no larger than its model.
+    """
+    arrays = [array for value in operands(node) if (array := constant_of(value)) is not None]
+    if len(arrays) < len(operands(node)) or node.op_type in groups.RANDOM:
+        return None
+    shapes = [static_shape(output) for output in node.outputs]
+    # Views cost no memory, which matters for weights.
+    if node.op_type == "Transpose":
+        return [arrays[0].transpose(attributes(node).get("perm"))]
+    if node.op_type in groups.RESHAPES and shapes[0] is not None and math.prod(shapes[0]) == arrays[0].size:
+        return [arrays[0].reshape(shapes[0])]
+
+    size = sum(math.prod(shape or ()) * dtype_of(out).itemsize for out, shape in zip(node.outputs, shapes, strict=True))
+    grows = size > max(_ALWAYS_WORTH_FOLDING, sum(array.nbytes for array in arrays))
+    if (grows and not may_grow) or any(dtype_of(value) == STRING for value in (*operands(node), *node.outputs)):
+        return None
+    session = _session(form, tuple(int(value.dtype or 0) for value in operands(node)))
+    try:
+        return session and sessions.run(session, arrays)
+    except sessions.FAILURES:
+        return None  # it may lie on a path that is never taken; if not, it fails at run time with its name
+
+
+@functools.lru_cache(maxsize=256)
+def _session(form: bytes, types: tuple[int, ...]) -> onnxruntime.InferenceSession | None:
+    node = onnx.NodeProto.FromString(form)
+    names = filter(None, node.input)
+    inputs = [onnx.helper.make_tensor_value_info(name, type_, None) for name, type_ in zip(names, types, strict=True)]
+    graph = onnx.helper.make_graph([node], "fold", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
+    model = onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[onnx.helper.make_opsetid("", OPSET)])
+    options = sessions.quiet_options()
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    try:
+        return sessions.open_session(model, options)
+    except sessions.FAILURES:
+        return None

@@ -1,0 +1,91 @@
+"""The table of lowerings.
+
+A lowering is a function. Its positional parameters are the op's inputs, and its keywords are the op's attributes,
+with TensorFlow's defaults. That signature is all that it handles: a node with any other attribute, or with a
+value outside a `Literal`, is refused.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from onnx_ir import Value
+
+from graphkiln.ir import Builder
+from graphkiln.ir.inference import TypeAndShape
+from graphkiln.ir.values import HOST
+from graphkiln.tfgraph import Node
+
+IMPLIED_BY_INPUTS = frozenset(
+    "Index N SrcT T Ta Taxis Tb Tblock_shape Tcrops Tidx Tin Tindices Tlen Tmultiples Tpaddings Tparams Tperm Tshape "
+    "Tdim U dtype".split()
+)
+"""Attributes that only repeat the number or the types of a node's inputs."""
+
+HINTS = frozenset({"_output_shapes", "grad_a", "grad_b", "grad_x", "grad_y", "use_cudnn_on_gpu"})
+"""Attributes that cannot change an answer."""
+
+
+class Op(Builder):
+    """What a lowering writes with."""
+
+    node: Node
+    """The TensorFlow node in hand."""
+
+    def host(
+        self, op_type: str, inputs: Sequence[Value], types: Sequence[TypeAndShape], **attrs: Any
+    ) -> Sequence[Value]:
+        """An op of `graphkiln.runtime.host`, with outputs of these `types`."""
+        return self.emit(op_type, inputs, attrs, types=types, domain=HOST)
+
+
+class Lowering:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        return {name: each for name, each in self.signature.parameters.items() if each.kind == each.KEYWORD_ONLY}
+
+    def objection(self, node: Node) -> str | None:
+        """Why this lowering cannot take `node`, as far as its attributes and the number of its inputs tell."""
+        for name, value in node.attrs.items():
+            if name in self.attributes:
+                kind = self.attributes[name].annotation
+                if get_origin(kind) is Literal and value not in get_args(kind):
+                    return f"{name}={value!r} is not supported"
+            elif name not in IMPLIED_BY_INPUTS and name not in HINTS:
+                return f"the attribute {name!r} is not supported"
+        try:
+            self.signature.bind(None, *node.inputs, **self._keywords(node))
+        except TypeError as error:
+            return f"its inputs or attributes are not the op's ({error})"
+        return None
+
+    def __call__(self, op: Op, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        op.node, op.origin = node, node.name
+        results = self.function(op, *inputs, **self._keywords(node))
+        return results if isinstance(results, list | tuple) else [] if results is None else [results]
+
+    def _keywords(self, node: Node) -> dict[str, Any]:
+        return {name: value for name, value in node.attrs.items() if name in self.attributes}
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def lowers(*op_types: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for op_type in op_types:
+            assert op_type not in LOWERINGS, f"{op_type} is lowered twice"
+            LOWERINGS[op_type] = Lowering(function)
+        return function
+
+    return register

@@ -1,0 +1,50 @@
+"""Find the device to run on."""
+
+import ctypes
+import importlib.util
+import logging
+from typing import TYPE_CHECKING
+
+from graphkiln.errors import DeviceError, InputError, listing
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.cuda import CudaBackend
+
+DEVICES = ("auto", "cpu", "cuda")
+INTERPRETER = "interpreter"
+"""The CUDA back end with its kernels interpreted on the CPU. It is slow, and is there for tests."""
+
+log = logging.getLogger(__name__)
+
+
+def open_accelerator(device: str, precision: str) -> "CudaBackend | None":
+    """None stands for the CPU."""
+    if device not in (*DEVICES, INTERPRETER):
+        raise InputError(f"Unknown device {device!r}. Choose from {listing(DEVICES)}.")
+    if device == "cpu" or (device == "auto" and not has_driver()):
+        return None
+    try:
+        return _open_cuda(device, precision)
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        log.warning("Running on the CPU. %s", error)
+        return None
+
+
+def has_driver() -> bool:
+    """Asked first, since importing PyTorch takes seconds."""
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def _open_cuda(device: str, precision: str) -> "CudaBackend":
+    if device != INTERPRETER and not has_driver():
+        raise DeviceError("No NVIDIA GPU was found. Check that `nvidia-smi` lists one, or use the device 'cpu'.")
+    if not all(importlib.util.find_spec(name) for name in ("cuda", "joblib", "torch", "triton")):
+        raise DeviceError("The GPU engine is not installed. Add it with: pip install 'graphkiln[gpu]'")
+    from graphkiln.runtime.cuda import CudaBackend
+
+    return CudaBackend(precision, interpreted=device == INTERPRETER)
