@@ -18,6 +18,9 @@ FAILURES = (
 
 _FATAL_ONLY = 4
 
+# Our own rewrites do the work of these wherever it is safe.
+_UNSAFE_OPTIMIZERS = ["ConvMulFusion"]
+
 
 def quiet_options() -> onnxruntime.SessionOptions:
     """We report failures ourselves, in TensorFlow's terms."""
@@ -28,7 +31,11 @@ def quiet_options() -> onnxruntime.SessionOptions:
 
 def open_session(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+        model.SerializeToString(),
+        options,
+        ["CPUExecutionProvider"],
+        enable_fallback=False,
+        disabled_optimizers=_UNSAFE_OPTIMIZERS,
     )
 
 
