@@ -5,7 +5,7 @@ from typing import Literal, cast
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError, UnsupportedError
-from graphkiln.ir.values import assume_rank, static_shape
+from graphkiln.ir.values import assume_rank, rank_of, static_shape
 from graphkiln.ops.operands import Layout
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.windows import Padding, Window, stated_pads
@@ -40,7 +40,7 @@ def depthwise_conv2d(
     data_format: Literal["NHWC", "NCHW"] = "NHWC",
 ) -> Value:
     layout = Layout(data_format)
-    height, width, channels, multiplier = _kernel_shape(kernel, layout)
+    height, width, channels, multiplier = kernel_shape(kernel, layout)
     grouped = op.reshape(kernel, [height, width, 1, channels * multiplier])
     pads = stated_pads(padding, explicit_paddings, layout)
     return _convolve(op, x, grouped, layout, strides, dilations, pads, groups=channels)
@@ -56,7 +56,7 @@ def _convolve(
     pads: list[int] | None,
     groups: int | None = None,
 ) -> Value:
-    *sizes, per_group, filters = _kernel_shape(kernel, layout)
+    *sizes, per_group, filters = kernel_shape(kernel, layout)
     channels = assume_rank(x, layout.rank)[layout.order[1]]
     if isinstance(channels, int):
         # TensorFlow has no attribute for groups: they follow from a kernel that is narrower than its input.
@@ -67,11 +67,16 @@ def _convolve(
     x = layout.enter(op, x)
     if (attrs := window.attributes(x, pads)) is None:
         x, attrs = window.pad_same(op, x), window.unpadded(x)
-    weights = op.Transpose(kernel, perm=[len(sizes) + 1, len(sizes), *range(len(sizes))])
-    return layout.leave(op, op.Conv(x, weights, group=groups or 1, **attrs))
+    return layout.leave(op, op.Conv(x, as_weights(op, kernel), group=groups or 1, **attrs))
 
 
-def _kernel_shape(kernel: Value, layout: Layout) -> tuple[int, ...]:
+def as_weights(op: Op, kernel: Value) -> Value:
+    """A kernel with its axes in ONNX's order."""
+    *spatial, channels, filters = range(rank_of(kernel))
+    return op.Transpose(kernel, perm=[filters, channels, *spatial])
+
+
+def kernel_shape(kernel: Value, layout: Layout) -> tuple[int, ...]:
     shape = assume_rank(kernel, layout.rank)
     if static_shape(kernel) is None or 0 in shape:
         raise UnsupportedError("the shape of its kernel must be fixed, and not empty")

@@ -45,10 +45,14 @@ class Window:
 
     def pad_same(self, op: Builder, x: Value, fill: float = 0) -> Value:
         """`x` with SAME padding, worked out at run time."""
-        covered = op.Add(op.Mod(op.Sub(op.Shape(x, start=2), 1), list(self.strides)), 1)
-        total = op.Max(op.Sub(self.spans, covered), 0)
+        total = self.same_totals(op, op.Shape(x, start=2))
         before = op.Div(total, 2)
         return op.Pad(x, op.Concat([0, 0], before, [0, 0], op.Sub(total, before), axis=0), fill)
+
+    def same_totals(self, op: Builder, sizes: Value) -> Value:
+        """What SAME padding adds to each of these `sizes`."""
+        covered = op.Add(op.Mod(op.Sub(sizes, 1), list(self.strides)), 1)
+        return op.Max(op.Sub(self.spans, covered), 0)
 
     def _same_pads(self, x: Value) -> list[int] | None:
         totals = []
