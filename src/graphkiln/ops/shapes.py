@@ -5,15 +5,33 @@ from onnx_ir import Value
 from graphkiln.errors import UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import static_shape
-from graphkiln.ops.operands import int64_vector, known_ints
+from graphkiln.ops.operands import INT32, int64_vector, known_ints, scalar
 from graphkiln.ops.registry import Op, lowers
-
-INT32 = TfType("int32")
 
 
 @lowers("Shape")
 def shape(op: Op, x: Value, *, out_type: TfType = INT32) -> Value:
     return op.cast(op.Shape(x), out_type.numpy)
+
+
+@lowers("ShapeN")
+def shapes(op: Op, *values: Value, out_type: TfType = INT32) -> list[Value]:
+    return [shape(op, x, out_type=out_type) for x in values]
+
+
+@lowers("Size")
+def size(op: Op, x: Value, *, out_type: TfType = INT32) -> Value:
+    return op.cast(op.ReduceProd(op.Shape(x), keepdims=0), out_type.numpy)
+
+
+@lowers("Rank")
+def rank(op: Op, x: Value) -> Value:
+    return scalar(op, shape(op, op.Shape(x)))
+
+
+@lowers("BroadcastTo")
+def broadcast_to(op: Op, x: Value, sizes: Value) -> Value:
+    return op.Expand(x, int64_vector(op, sizes))
 
 
 @lowers("Reshape")
