@@ -14,6 +14,7 @@ import onnx_ir
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import groups, sizes
+from graphkiln.ir.effects import has_effect
 from graphkiln.ir.folding import fold
 from graphkiln.ir.inference import TypeAndShape, generic_form, infer, schema_of
 from graphkiln.ir.values import (
@@ -30,6 +31,7 @@ from graphkiln.ir.values import (
     set_shape,
     shape_of,
 )
+from graphkiln.ir.widening import Accepted, allowed_by_onnx, stand_ins
 from graphkiln.signature import STRING
 
 _LARGEST_COMPARED = 16  # elements
@@ -94,6 +96,8 @@ class Builder:
     ) -> Sequence[Value]:
         """Add a node. One whose output `types` are given is added just as it is."""
         values = _as_values(op_type, inputs) if not domain else list(inputs)
+        if not domain and not types and (wide := self.widened(op_type, values, attrs, outputs, allowed_by_onnx)):
+            return wide
         results = [new_value(*each) for each in types or [(None, None)] * outputs]
         attributes = [_attribute(op_type, *item, domain) for item in (attrs or {}).items() if item[1] is not None]
         node = Node(domain, op_type, values, attributes, outputs=results, name=fresh_name("node"))
@@ -112,6 +116,19 @@ class Builder:
             self.graph.insert_before(self.before, node)
             self.written.append(node)
         return results
+
+    def widened(
+        self, op_type: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any] | None, outputs: int, by: Accepted
+    ) -> Sequence[Value] | None:
+        """The op between casts, if the types of its inputs are not accepted `by` someone, and wider ones are."""
+        if not (casts := stand_ins(op_type, tuple(value and value.dtype for value in inputs), outputs, by)):
+            return None
+
+        def cast(value: Any, dtype: onnx_ir.DataType | None) -> Value:
+            return value if value is None or dtype is None else self.Cast(value, to=int(dtype))
+
+        results = self.emit(op_type, list(map(cast, inputs, casts[0])), attrs, outputs=outputs)
+        return list(map(cast, results, casts[1]))
 
     def _reuse_or_simplify(self, node: Node) -> Sequence[Value] | None:
         """What the node's outputs equal, if it is not needed."""
@@ -202,7 +219,7 @@ def _detach(node: Node) -> None:
 
 
 def is_unused(node: Node) -> bool:
-    return not any(output.uses() or output.is_graph_output() for output in node.outputs)
+    return not any(output.uses() or output.is_graph_output() for output in node.outputs) and not has_effect(node)
 
 
 def remove_unused(graph: Graph) -> None:

@@ -8,6 +8,7 @@ from onnx_ir import Graph, Node, Value
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.builder import Builder
+from graphkiln.ir.effects import ASSERT
 from graphkiln.ir.values import Dim, attributes, constant_of, dtype_of, new_constant, origin, shape_of
 
 Visitor = Callable[[Builder, Node, list[Value | None]], Sequence[Value]]
@@ -18,6 +19,8 @@ Known = Iterable[Dim | None] | np.ndarray | None
 
 
 def copy_node(op: Builder, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    if node.op_type == ASSERT and (condition := constant_of(inputs[0])) is not None and condition.all():
+        return [op.constant(True)]
     if node.domain:
         return copy_as_typed(op, node, inputs)
     return op.emit(node.op_type, inputs, attributes(node), outputs=len(node.outputs))

@@ -7,7 +7,7 @@ from onnx_ir import Value
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError, listing
 from graphkiln.ir import Model
-from graphkiln.ir.values import spec_of
+from graphkiln.ir.values import constant_of, spec_of
 from graphkiln.ops.registry import LOWERINGS, Op
 from graphkiln.signature import Shape, Signature, TensorSpec, shape_text
 from graphkiln.tfgraph import Endpoint, InferenceGraph, Node, Ref
@@ -52,7 +52,17 @@ def lower(graph: InferenceGraph, shapes: Mapping[str, Shape] | None = None) -> M
 def lower_nodes(op: Op, nodes: Iterable[Node], values: dict[Ref, Value], refusals: Refusals) -> None:
     """Add the outputs of `nodes` to `values`. Past a refused node, others are still checked as far as can be."""
     left_out: set[str] = set()
+    dead: set[Ref | str] = set()  # behind a Switch whose predicate is constant
     for node in nodes:
+        live = [ref for ref in node.inputs if ref not in dead and ref.node not in dead]
+        if node.op == "Merge" and len(live) == 1:
+            node = Node(node.name, "Identity", live)
+        elif len(live) < len(node.inputs) or dead.intersection(node.after):
+            dead.add(node.name)
+            continue
+        elif node.op == "Switch" and (predicate := constant_of(values.get(node.inputs[1]))) is not None:
+            dead.add(Ref(node.name, int(not predicate)))
+            node = Node(node.name, "IdentityN", node.inputs[:1] * 2)
         try:
             if node.op not in LOWERINGS:
                 raise UnsupportedError("this op is not supported")

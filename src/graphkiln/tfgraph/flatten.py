@@ -7,6 +7,7 @@ from typing import Any
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.tfgraph.attributes import FunctionRef, decode_attrs
+from graphkiln.tfgraph.functional import FUNCTIONAL_OPS, spelled_out
 from graphkiln.tfgraph.graph import Node, Ref, ancestry
 
 MAX_CALL_DEPTH = 100
@@ -34,6 +35,10 @@ class FlatGraph:
     def __getitem__(self, name: str) -> Node:
         if name not in self._nodes:
             self._nodes[name] = self._decode(self.definitions[name], name, Ref.parse, {})
+        if (node := self._nodes[name]).op in FUNCTIONAL_OPS:
+            nodes, self._results[name] = spelled_out(node, self._unused)
+            for each in nodes:
+                self._nodes[each.name], self._depths[each.name] = each, self._depths.get(name, 0)
         if function := self._callee(self._nodes[name]):
             self._inline(self._nodes[name], function)
         return self._nodes[name]
@@ -111,7 +116,9 @@ class FlatGraph:
             for port, result in enumerate(function.signature.output_arg)
         ]
         self._results[call.name] = [Ref(result.name) for result in results]
-        self._nodes[call.name] = Node(call.name, "NoOp", after=[*call.after, *effects, *(r.name for r in results)])
+        # Old functions list no effects, and have them behind their results.
+        awaited = effects or [result.name for result in results if function.signature.is_stateful]
+        self._nodes[call.name] = Node(call.name, "NoOp", after=[*call.after, *awaited])
         for node in (*body, *results):
             self._nodes[node.name], self._depths[node.name] = node, depth
 
