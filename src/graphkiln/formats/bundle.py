@@ -1,16 +1,15 @@
 """Variables in a V2 checkpoint: `PREFIX.index` says where each lies in the `PREFIX.data-*` files."""
 
+import glob
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.formats.pieces import assemble, reading, stored_box, wanted_box
 from graphkiln.formats.schemas import tensorflow as pb
 from graphkiln.formats.table import Cursor, masked_crc, read_table
 from graphkiln.formats.tensors import TfType, decode_full_shape
@@ -18,55 +17,77 @@ from graphkiln.signature import STRING
 
 
 class Bundle:
-    """Reads one variable at a time, so that optimiser state and other unused ones cost nothing."""
-
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
         self.index_path = prefix.with_name(f"{prefix.name}.index")
 
-    def read(self, key: str) -> np.ndarray:
-        with _reading(self.index_path):
-            if key.encode() not in self._index:
-                raise ModelError(f"it has no variable {key!r}")
-            entry = pb.BundleEntryProto.FromString(self._index[key.encode()])
-            header = pb.BundleHeaderProto.FromString(self._index.get(b"", b""))
-        if entry.slices or header.endianness != header.LITTLE:
-            raise UnsupportedError(f"The variable {key!r} is partitioned or big-endian, which is not supported.")
-        shard = self.prefix.with_name(f"{self.prefix.name}.data-{entry.shard_id:05}-of-{header.num_shards:05}")
-        with _reading(shard):
-            return _read_entry(shard, key, entry)
+    @property
+    def files(self) -> list[Path]:
+        patterns = (glob.escape(self.prefix.name) + ending for ending in (".index", ".data-?????-of-?????"))
+        return [path for pattern in patterns for path in sorted(self.prefix.parent.glob(pattern))]
+
+    def __contains__(self, key: str) -> bool:
+        with reading(self.index_path):
+            return key.encode() in self._index
+
+    def read(self, key: str, part: str = "") -> np.ndarray:
+        with reading(self.index_path):
+            entry = self._entry(key, key.encode())
+            shape = decode_full_shape(entry.shape)
+            entries = {stored_box(each, shape): self._entry(key, _piece_key(key, each)) for each in entry.slices}
+            entries = entries or {tuple(map(range, shape)): entry}
+            wanted = wanted_box(key, part, shape)
+        return assemble(key, wanted, {box: partial(self._read_piece, key, each) for box, each in entries.items()})
 
     @cached_property
     def _index(self) -> dict[bytes, bytes]:
         return read_table(self.index_path.read_bytes())
 
+    def _entry(self, key: str, stored_key: bytes) -> Any:
+        if stored_key not in self._index:
+            raise ModelError(f"it has no variable {key!r}")
+        return pb.BundleEntryProto.FromString(self._index[stored_key])
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"Cannot read the model's variables from {path}: {error.strerror}.") from None
-    except (ModelError, DecodeError) as error:
-        raise ModelError(f"Cannot read the model's variables from {path}: {error}.") from None
+    def _read_piece(self, key: str, entry: Any) -> np.ndarray:
+        with reading(self.index_path):
+            header = pb.BundleHeaderProto.FromString(self._index.get(b"", b""))
+            if header.endianness != header.LITTLE:
+                raise UnsupportedError("it was written on a big-endian machine")
+        shard = self.prefix.with_name(f"{self.prefix.name}.data-{entry.shard_id:05}-of-{header.num_shards:05}")
+        with reading(shard):
+            return _read_entry(shard, key, entry)
+
+
+def _piece_key(key: str, piece: Any) -> bytes:
+    """A zero, the name, the rank, and each axis's start and length, in a code that sorts as they do."""
+    extents = ((each.start, each.length if each.HasField("length") else -1) for each in piece.extent)
+    numbers = b"".join(_sortable(number) for extent in extents for number in extent)
+    rank = bytes([1, len(piece.extent)]) if piece.extent else b"\0"
+    return b"\0" + key.encode() + b"\0\1" + rank + numbers
+
+
+def _sortable(number: int) -> bytes:
+    """Big-endian, with as many leading bits flipped as it has bytes."""
+    size = max(number, ~number).bit_length() // 7 + 1
+    return (number % 256**size ^ (2**size - 1) << 7 * size).to_bytes(size, "big")
 
 
 def _read_entry(shard: Path, key: str, entry: Any) -> np.ndarray:
-    dtype, shape = TfType.numbered(entry.dtype).numpy, decode_full_shape(entry.shape)
+    dtype, count = TfType.numbered(entry.dtype).numpy, math.prod(decode_full_shape(entry.shape))
     if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > shard.stat().st_size:
         raise ModelError(f"it is cut short before the end of {key!r}")
     # Read, not mapped: an engine must not change or crash when the file is replaced under it.
     stored = np.fromfile(shard, np.uint8, entry.size, offset=entry.offset)
     stored.flags.writeable = False
     if dtype == STRING:
-        values, checksum = _strings(stored.tobytes(), math.prod(shape))
-    elif entry.size == math.prod(shape) * dtype.itemsize:
+        values, checksum = _strings(stored.tobytes(), count)
+    elif entry.size == count * dtype.itemsize:
         values, checksum = stored.view(dtype), masked_crc(stored)
     else:
         raise ModelError(f"the size of {key!r} does not fit its shape")
     if checksum != entry.crc32c:
         raise ModelError(f"{key!r} fails its checksum")
-    return values.reshape(shape)
+    return values
 
 
 def _strings(stored: bytes, count: int) -> tuple[np.ndarray, int]:

@@ -9,10 +9,15 @@ import numpy as np
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.schemas import tensorflow as pb
+from graphkiln.formats.table import Cursor
 from graphkiln.signature import STRING, Shape
 
 MAX_ELEMENTS = 2**33
 MAX_RANK = 32
+MAX_CONSTANT_SIZE = 2**31
+"""In bytes. TensorFlow writes no larger tensor into a graph."""
+MAX_IMPLIED_SIZE = 2**28
+"""In bytes, of the values that a constant leaves to be filled in after its own."""
 
 _REFERENCE_OFFSET = 100
 _TYPE_NAMES = {
@@ -63,6 +68,8 @@ class TfType:
 
 
 def decode_shape(proto: Any) -> Shape | None:
+    if len(proto.dim) > MAX_RANK:
+        raise ModelError(f"a shape has more than {MAX_RANK} dimensions")
     return None if proto.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in proto.dim)
 
 
@@ -78,22 +85,34 @@ def decode_tensor(proto: Any) -> np.ndarray:
     element = TfType.numbered(proto.dtype)
     dtype, shape = element.numpy, decode_full_shape(proto.tensor_shape)
     size = math.prod(shape)
+    if size * dtype.itemsize > MAX_CONSTANT_SIZE:
+        raise ModelError(f"a {element.name} tensor of shape {list(shape)} is over the limit of 2 GB")
     if content := proto.tensor_content:
-        if dtype == STRING or len(content) != size * dtype.itemsize:
+        if dtype == STRING:  # all the lengths, and then all the contents
+            cursor = Cursor(content)
+            lengths = [cursor.varint() for _ in range(size)]
+            return np.array([cursor.take(length) for length in lengths], STRING).reshape(shape)
+        if len(content) != size * dtype.itemsize:
             raise ModelError(f"a {element.name} tensor of shape {list(shape)} holds {len(content)} bytes")
         return np.frombuffer(content, dtype).reshape(shape)
 
-    values = _listed_values(proto, element)[:size]
+    values = listed_values(proto, element)[:size]
+    if len(values) == size:
+        return values.reshape(shape)
     if len(values) > 1:
+        if (size - len(values)) * dtype.itemsize > MAX_IMPLIED_SIZE:
+            raise ModelError(f"a {element.name} tensor of shape {list(shape)} holds {len(values)} values")
         # A short list is continued with its last value.
         return np.pad(values, (0, size - len(values)), mode="edge").reshape(shape)
     only = values[0] if len(values) else b"" if dtype == STRING else 0
     return np.broadcast_to(np.array(only, dtype), shape)
 
 
-def _listed_values(proto: Any, element: TfType) -> np.ndarray:
+def listed_values(proto: Any, element: TfType) -> np.ndarray:
     dtype, field = element.numpy, _STORAGE[element.name][1]
-    listed = list(getattr(proto, field))
+    listed = getattr(proto, field)
+    if dtype == STRING:
+        return np.array(list(listed), STRING)
     if field == "half_val":
         return np.array(listed, np.int32).astype(np.uint16).view(dtype)
     if field == "int_val":
