@@ -10,6 +10,7 @@ import onnxruntime
 from onnx_ir import Node
 
 from graphkiln.ir import groups, sessions
+from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import IR_VERSION, OPSET, attributes, constant_of, dtype_of, operands, static_shape
 from graphkiln.signature import STRING
 
@@ -34,13 +35,26 @@ def fold(node: Node, form: bytes, *, may_grow: bool) -> Sequence[np.ndarray] | N
 
     size = sum(math.prod(shape or ()) * dtype_of(out).itemsize for out, shape in zip(node.outputs, shapes, strict=True))
     grows = size > max(_ALWAYS_WORTH_FOLDING, sum(array.nbytes for array in arrays))
-    if (grows and not may_grow) or any(dtype_of(value) == STRING for value in (*operands(node), *node.outputs)):
+    if grows and not may_grow:
         return None
+    if any(array.dtype == STRING for array in arrays):
+        return _computed_on_strings(node, form, arrays)
     session = _session(form, tuple(int(value.dtype or 0) for value in operands(node)))
     try:
         return session and sessions.run(session, arrays)
     except sessions.FAILURES:
         return None  # it may lie on a path that is never taken; if not, it fails at run time with its name
+
+
+def _computed_on_strings(node: Node, form: bytes, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray] | None:
+    numbering = Numbering()
+    numbers = [numbering.numbers(array) if array.dtype == STRING else array for array in arrays]
+    session = _session(form, tuple(onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in numbers))
+    try:
+        results = session and zip(node.outputs, sessions.run(session, numbers), strict=True)
+    except sessions.FAILURES:
+        return None
+    return results and [numbering.strings(array) if dtype_of(out) == STRING else array for out, array in results]
 
 
 @functools.lru_cache(maxsize=256)

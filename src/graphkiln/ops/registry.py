@@ -13,11 +13,13 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from onnx_ir import Value
 
 from graphkiln.ir import Builder
+from graphkiln.ir.host import fold_host_op
 from graphkiln.ir.inference import TypeAndShape
 from graphkiln.ir.values import HOST
 from graphkiln.tfgraph import Node
 
 IMPLIED_BY_INPUTS = frozenset(
+    "TI Tindex Tk Tlabels Tnumsegments Tseed Tsegmentids Tshift index_type shape_type "
     "Index N SrcT T Ta Taxis Tb Tblock_shape Tcrops Tidx Tin Tindices Tlen Tmultiples Tpaddings Tparams Tperm Tshape "
     "Tdim U dtype".split()
 )
@@ -37,7 +39,8 @@ class Op(Builder):
         self, op_type: str, inputs: Sequence[Value], types: Sequence[TypeAndShape], **attrs: Any
     ) -> Sequence[Value]:
         """An op of `graphkiln.runtime.host`, with outputs of these `types`."""
-        return self.emit(op_type, inputs, attrs, types=types, domain=HOST)
+        folded = fold_host_op(op_type, inputs, types, attrs)
+        return folded or self.emit(op_type, inputs, attrs, types=types, domain=HOST)
 
 
 class Lowering:

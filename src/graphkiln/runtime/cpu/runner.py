@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnxruntime
-from onnx_ir import Graph
+from onnx_ir import DataType, Graph, Value
 
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.ir import sessions
 from graphkiln.ir.serialize import to_proto
-from graphkiln.ir.values import origin
+from graphkiln.ir.strings import Numbering
+from graphkiln.ir.values import operands, origin
 from graphkiln.runtime.cpu.kernel_gaps import runnable
+from graphkiln.signature import STRING
 
 
 class CpuRunner:
@@ -19,6 +21,10 @@ class CpuRunner:
         graph = runnable(graph)
         self._origins = {node.name: origin(node) for node in graph.all_nodes()}
         proto, weights = to_proto(graph)
+        self._numbering = Numbering() if _has_strings(graph) else None
+        self._gives_strings = [_is_string(value) for value in graph.outputs]
+        if self._numbering:
+            self._numbering.convert(proto.graph)
         options = sessions.quiet_options()
         # Between calls, the cores belong to whoever reads the next request.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -33,6 +39,14 @@ class CpuRunner:
             raise UnsupportedError(f"The CPU engine cannot run this model. {self._explained(error)}") from None
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._numbering is None:
+            return self._run(arrays)
+        numbering = self._numbering.extension()
+        results = self._run([numbering.numbers(each) if each.dtype == STRING else each for each in arrays])
+        pairs = zip(results, self._gives_strings, strict=True)
+        return [numbering.strings(result) if is_string else result for result, is_string in pairs]
+
+    def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
             return sessions.run(self._session, arrays)
         except sessions.FAILURES as error:
@@ -45,3 +59,12 @@ class CpuRunner:
         reason = re.split(r"Status Message: |was false\. | : ", text)[-1]
         reason = re.sub(r"^\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", reason).strip().rstrip(".")
         return f"Node {node!r} fails: {reason}." if node else f"{reason}."
+
+
+def _is_string(value: Value) -> bool:
+    return value.dtype == DataType.STRING
+
+
+def _has_strings(graph: Graph) -> bool:
+    used = (value for node in graph.all_nodes() for value in (*operands(node), *node.outputs))
+    return any(map(_is_string, graph.inputs)) or any(map(_is_string, used))
