@@ -31,6 +31,10 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
+def counted(things: Collection[object], noun: str) -> str:
+    return f"{len(things):,} {noun}{'' if len(things) == 1 else 's'}"
+
+
 def suggestion(name: str, known: Collection[str]) -> str:
     """A sentence offering the known names nearest to a mistyped one, or nothing."""
     nearest = difflib.get_close_matches(name, known, n=3)

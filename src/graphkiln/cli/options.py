@@ -25,6 +25,9 @@ def _model_options(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=SHAPE", help="An input's sizes, as in image=1..64x299x299x3.")
     ] = None,
+    moving_averages: Annotated[
+        bool, typer.Option("--moving-averages", help="Take a checkpoint's averaged weights.")
+    ] = False,
 ) -> Options:
     return {
         "inputs": _names(inputs),
@@ -34,6 +37,7 @@ def _model_options(
         "device": device,
         "precision": precision,
         "shapes": dict(map(_named_shape, shape)) if shape else None,
+        "moving_averages": moving_averages,
     }
 
 

@@ -1,7 +1,7 @@
 """A model that is ready to run."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -64,6 +64,11 @@ class Engine:
     @property
     def source_kind(self) -> str:
         return self._recipe.source_kind
+
+    @property
+    def changes(self) -> Sequence[str]:
+        """What was done to the saved graph to make it one for inference, in sentences."""
+        return self._recipe.changes
 
     @property
     def batchable(self) -> bool:

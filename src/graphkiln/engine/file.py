@@ -80,6 +80,7 @@ def _write_archive(stream: BinaryIO, recipe: Recipe) -> None:
     manifest = {
         "format_version": FORMAT_VERSION,
         "source_kind": recipe.source_kind,
+        "changes": list(recipe.changes),
         "precision": recipe.precision,
         "inputs": _specs_to_json(recipe.model.signature.inputs),
         "outputs": _specs_to_json(recipe.model.signature.outputs),
@@ -111,6 +112,7 @@ def _read_archive(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Reci
         manifest["source_kind"],
         {name: ShapeRange(tuple(low), tuple(high)) for name, (low, high) in manifest["ranges"].items()},
         {name.removeprefix(_KERNELS): archive.read(name) for name in archive.namelist() if name.startswith(_KERNELS)},
+        changes=tuple(manifest["changes"]),
     )
 
 

@@ -1,7 +1,9 @@
 """From a path to an engine, through every stage."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,17 +11,24 @@ from graphkiln.engine import file
 from graphkiln.engine.engine import Engine
 from graphkiln.engine.recipe import Recipe
 from graphkiln.errors import InputError, ModelError, listing
-from graphkiln.formats.source import read_source
+from graphkiln.formats.locate import locate
+from graphkiln.formats.source import Source, read_source
 from graphkiln.ir import Model
 from graphkiln.ir.builder import remove_unused
 from graphkiln.ir.replay import cut
 from graphkiln.ops import lower
 from graphkiln.precision import check_precision, with_precision
 from graphkiln.rewrite import simplify
+from graphkiln.runtime.rows import rows_stay_apart
 from graphkiln.signature import Shape, ShapeRange, Signature
-from graphkiln.tfgraph import extract
+from graphkiln.tfgraph import InferenceGraph, extract
+from graphkiln.tfgraph.batch import fixed_batch, with_free_batch
 
 Names = str | Sequence[str] | None
+
+_PROBE_SIZE = 64  # for free sizes other than the batch's
+
+log = logging.getLogger(__name__)
 
 
 def load(
@@ -32,29 +41,32 @@ def load(
     device: str = "auto",
     precision: str = "auto",
     shapes: Mapping[str, ShapeRange | str] | None = None,
+    moving_averages: bool = False,
 ) -> Engine:
     """Open a TensorFlow model or a built engine. On a GPU, kernels for a new shape are compiled at its first call.
 
     `inputs` and `outputs` are keys of the signature or names of nodes; those not given are found. `shapes` has the
     range of each input that is in use, as in `{"image": "1..64x299x299x3"}`. A size with no range becomes fixed.
+    `moving_averages` takes a checkpoint's averaged weights in place of those that were last trained.
     """
     check_precision(precision)
-    path, inputs, outputs, tags = Path(path), _listed(inputs), _listed(outputs), _listed(tags)
+    path, inputs, outputs, tags = locate(Path(path)), _listed(inputs), _listed(outputs), _listed(tags)
     ranges = {name: ShapeRange.parse(each) if isinstance(each, str) else each for name, each in (shapes or {}).items()}
     if file.is_engine(path):
-        if signature is not None or tags is not None:
-            raise InputError(f"{path} is a built engine, so its signature and tags are already chosen.")
-        return Engine(_adapted(file.read(path), inputs, outputs, precision, ranges), device)
-
-    source = read_source(path, tags)
-    graph = extract(source, inputs=inputs, outputs=outputs, signature=signature)
-    stated = {name: endpoint.spec and endpoint.spec.shape for name, endpoint in graph.inputs.items()}
-    model = lower(graph, {name: _shape_over(each, stated.get(name)) for name, each in ranges.items()})
-    kind = source.kind
-    del source, graph  # so that each weight is freed as soon as a rewrite replaces it
-    simplify(model.graph)
-    model = replace(model, graph=with_precision(model.graph, precision))
-    return Engine(Recipe(model, precision, kind, ranges), device)
+        if signature is not None or tags is not None or moving_averages:
+            raise InputError(f"{path} is a built engine, so its signature, tags and weights are already chosen.")
+        recipe = _adapted(file.read(path), inputs, outputs, precision, ranges)
+    else:
+        source = read_source(path, tags)
+        graph = extract(source, inputs=inputs, outputs=outputs, signature=signature, moving_averages=moving_averages)
+        kind, (model, changes) = source.kind, _lowered(source, graph, ranges)
+        del source, graph  # so that each weight is freed as soon as a rewrite replaces it
+        simplify(model.graph)
+        model = replace(model, graph=with_precision(model.graph, precision))
+        recipe = Recipe(model, precision, kind, ranges, changes=changes)
+    for change in recipe.changes:
+        log.warning("%s", change)
+    return Engine(recipe, device)
 
 
 def build(
@@ -67,6 +79,7 @@ def build(
     device: str = "auto",
     precision: str = "auto",
     shapes: Mapping[str, ShapeRange | str] | None = None,
+    moving_averages: bool = False,
 ) -> Engine:
     """As `load`, and then compile and tune for `shapes`, or else for a batch of one. `save` keeps the result."""
     engine = load(
@@ -78,6 +91,7 @@ def build(
         device=device,
         precision=precision,
         shapes=shapes,
+        moving_averages=moving_averages,
     )
     engine.prepare()
     return engine
@@ -85,6 +99,25 @@ def build(
 
 def _listed(names: Names) -> list[str] | None:
     return None if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def _lowered(source: Source, graph: InferenceGraph, ranges: Mapping[str, ShapeRange]) -> tuple[Model, list[str]]:
+    """The model and its changes. A checkpoint's batch size was chosen for training, so it is freed if that is safe."""
+
+    def lowered(graph: InferenceGraph) -> Model:
+        stated = {name: endpoint.spec and endpoint.spec.shape for name, endpoint in graph.inputs.items()}
+        return lower(graph, {name: _shape_over(each, stated.get(name)) for name, each in ranges.items()})
+
+    if source.kind != "checkpoint" or not (batch := fixed_batch(graph)):
+        return lowered(graph), graph.changes
+    with suppress(ModelError):
+        model = lowered(with_free_batch(graph, batch))
+        shapes = [spec.shape for spec in model.signature.inputs.values()]
+        rows = [[size or _PROBE_SIZE for size in shape[1:]] if shape else None for shape in shapes]
+        if rows_stay_apart(model.graph, rows, shapes):
+            return model, [*graph.changes, f"Freed the batch size, which was {batch}."]
+    kept = f"Kept the batch size at {batch}, since it could not be shown that each row's answer is its own."
+    return lowered(graph), [*graph.changes, kept]
 
 
 def _shape_over(bounds: ShapeRange, stated: Shape | None) -> Shape:

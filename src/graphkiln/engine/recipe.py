@@ -1,6 +1,6 @@
 """Everything that an engine is made from, in the form that is saved."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphkiln.ir import Model
@@ -17,3 +17,5 @@ class Recipe:
     """The input shapes to have kernels ready for."""
     kernels: Mapping[str, bytes] = field(default_factory=dict)
     """Compiled kernels and tuning results, by a digest of what they are for. Any that is missing is made again."""
+    changes: Sequence[str] = ()
+    """How the model differs from the graph that was saved, in sentences."""

@@ -30,6 +30,10 @@ class Bundle:
         with reading(self.index_path):
             return key.encode() in self._index
 
+    def shape_of(self, key: str) -> tuple[int, ...]:
+        with reading(self.index_path):
+            return decode_full_shape(self._entry(key, key.encode()).shape)
+
     def read(self, key: str, part: str = "") -> np.ndarray:
         with reading(self.index_path):
             entry = self._entry(key, key.encode())

@@ -31,7 +31,7 @@ def locate(path: Path) -> Path:
                 path = _in_folder(path)
         if path.is_dir():
             raise ModelError(f"{path} is a folder with no model in it.")
-        if path.name == STATE_FILE and path.is_file() and (latest := _latest(path)):
+        if path.name == STATE_FILE and (latest := _latest(path)):
             path = latest
         return _graph_for(path)
     except OSError as error:
@@ -55,9 +55,8 @@ def _in_folder(folder: Path) -> Path:
         return saved_model
     if folder.name == "variables" and (saved_model := _saved_model_in(folder.parent)):
         return saved_model
-    if (folder / STATE_FILE).is_file() and (latest := _latest(folder / STATE_FILE)):
-        if _meta_file(latest).is_file():
-            return _meta_file(latest)
+    if (latest := _latest(folder / STATE_FILE)) and _meta_file(latest).is_file():
+        return _meta_file(latest)
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     # TF Serving and Triton keep each version in a numbered folder, and an Estimator names its exports by the time.
     if versions := [entry for entry in entries if entry.name.isdecimal() and entry.is_dir()]:
@@ -86,7 +85,7 @@ def _saved_model_in(folder: Path) -> Path | None:
 
 def _latest(state_file: Path) -> Path | None:
     """The prefix that TensorFlow saved last. Its folder is left out, since it is often that of another machine."""
-    if state_file.stat().st_size > _MAX_STATE_SIZE:
+    if not state_file.is_file() or state_file.stat().st_size > _MAX_STATE_SIZE:
         return None
     try:
         state = text_format.Parse(state_file.read_text("utf-8-sig"), pb.CheckpointState(), allow_unknown_field=True)

@@ -24,6 +24,8 @@ class Checkpoint(Protocol):
 
     def __contains__(self, key: str) -> bool: ...
 
+    def shape_of(self, key: str) -> tuple[int, ...]: ...
+
     def read(self, key: str, part: str = "") -> np.ndarray:
         """`part` is as the restore ops write it: `10 4 0,5:-` is the first five rows of a 10 by 4 tensor."""
 

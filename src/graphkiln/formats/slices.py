@@ -28,12 +28,16 @@ class SliceTables:
     def __contains__(self, key: str) -> bool:
         return key in self._variables
 
-    def read(self, key: str, part: str = "") -> np.ndarray:
-        variable = self._variables.get(key)
-        with reading(self.files[0]):
-            if variable is None:
+    def shape_of(self, key: str) -> tuple[int, ...]:
+        if key not in self:
+            with reading(self.files[0]):
                 raise ModelError(f"it has no variable {key!r}")
-            return assemble(key, wanted_box(key, part, variable.shape), variable.pieces)
+        return self._variables[key].shape
+
+    def read(self, key: str, part: str = "") -> np.ndarray:
+        shape = self.shape_of(key)
+        with reading(self.files[0]):
+            return assemble(key, wanted_box(key, part, shape), self._variables[key].pieces)
 
     @cached_property
     def _variables(self) -> dict[str, _Variable]:

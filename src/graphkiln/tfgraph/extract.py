@@ -1,13 +1,17 @@
 """Cut the inference graph out of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from graphkiln.errors import ModelError, listing
+from graphkiln.errors import InputError, ModelError, counted, listing
 from graphkiln.formats.source import Source
-from graphkiln.tfgraph import endpoints
+from graphkiln.tfgraph import endpoints, tensorrt, training
+from graphkiln.tfgraph.endpoints import Endpoints
 from graphkiln.tfgraph.flatten import FlatGraph
-from graphkiln.tfgraph.graph import Endpoint, InferenceGraph, Ref
+from graphkiln.tfgraph.graph import FEEDER_OPS, PLACEHOLDER_OPS, Endpoint, InferenceGraph, Node, Ref
+from graphkiln.tfgraph.likely import likely_outputs
+from graphkiln.tfgraph.restore import AVERAGE_SUFFIX, Averages
+from graphkiln.tfgraph.specs import stated_spec
 from graphkiln.tfgraph.variables import freeze
 
 
@@ -17,33 +21,85 @@ def extract(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
+    moving_averages: bool = False,
 ) -> InferenceGraph:
     """`inputs` and `outputs` are keys of the signature or names of nodes. Those not given are found."""
     graph = FlatGraph(source.meta_graph.graph_def)
-    offered_inputs: endpoints.Endpoints = {}
-    offered_outputs: endpoints.Endpoints = {}
-    by_node = inputs and outputs and all(Ref.parse(name).node in graph.definitions for name in (*inputs, *outputs))
-    offered = endpoints.signature_names(source.meta_graph)
-    has_default = len(offered) == 1 or endpoints.DEFAULT_SIGNATURE in offered
-    if signature is not None or has_default or (offered and not by_node):
-        offered_inputs, offered_outputs = endpoints.of_signature(graph, source.meta_graph, signature)
-
-    fetches = _choose(graph, offered_outputs, outputs or list(offered_outputs) or endpoints.likely_outputs(graph))
-    feeds = _choose(graph, offered_inputs, inputs or list(offered_inputs))
+    feeds, fetches = _endpoints(graph, source, inputs, outputs, signature)
+    nodes, feeds, changes = _cut(graph, feeds, fetches, is_training=source.kind == "checkpoint")
     fed = {endpoint.ref for endpoint in feeds.values()}
-    nodes = graph.needed([endpoint.ref for endpoint in fetches.values()], fed)
-
-    unfed = [node.name for node in nodes if node.op in endpoints.PLACEHOLDER_OPS]
-    if unfed and feeds:
-        raise ModelError(f"The outputs also depend on {listing(unfed)}, which must be among the inputs.")
-    feeds |= {name: Endpoint(Ref(name), endpoints.stated_spec(graph[name])) for name in sorted(unfed)}
-    nodes = [node for node in nodes if node.op not in endpoints.PLACEHOLDER_OPS]
     fetches = {key: end if end.ref in fed else replace(end, ref=graph.resolve(end.ref)) for key, end in fetches.items()}
-    return InferenceGraph(freeze(nodes, graph, source), feeds, fetches)
+
+    averages = source.variables and Averages(source.variables, use=moving_averages)
+    source = replace(source, variables=averages)
+    result = InferenceGraph(freeze(nodes, graph, source), feeds, fetches)
+    result.changes = changes + _about_averages(averages.found if averages else (), moving_averages, source)
+    return result
 
 
-def _choose(graph: FlatGraph, offered: endpoints.Endpoints, names: Sequence[str]) -> endpoints.Endpoints:
-    try:
-        return {name: offered.get(name) or endpoints.named(graph, [name])[name] for name in names}
-    except ModelError as error:
-        raise ModelError(f"{error} The signature has {listing(offered)}." if offered else str(error)) from None
+def _endpoints(
+    graph: FlatGraph, source: Source, inputs: Sequence[str] | None, outputs: Sequence[str] | None, signature: str | None
+) -> tuple[Endpoints, Endpoints]:
+    offered_inputs: Endpoints = {}
+    offered_outputs: Endpoints = {}
+    by_node = outputs and all(Ref.parse(name).node in graph.definitions for name in (*(inputs or ()), *outputs))
+    offered = endpoints.signature_names(source.meta_graph)
+    if signature is not None or endpoints.default_signature(source.meta_graph) or (offered and not by_node):
+        offered_inputs, offered_outputs = endpoints.of_signature(graph, source.meta_graph, signature)
+    feeds = endpoints.chosen(graph, offered_inputs, inputs or list(offered_inputs), fed=True)
+    names = outputs or list(offered_outputs) or likely_outputs(graph)
+    return feeds, endpoints.chosen(graph, offered_outputs, names, fed=False)
+
+
+def _cut(
+    graph: FlatGraph, feeds: Endpoints, fetches: Endpoints, *, is_training: bool
+) -> tuple[list[Node], Endpoints, list[str]]:
+    """The nodes from `feeds` to `fetches`, the feeds themselves if none were given, and what had to change."""
+    fed, roots = {end.ref for end in feeds.values()}, [end.ref for end in fetches.values()]
+    nodes = graph.needed(roots, fed)
+    edits = []
+    if is_training:
+        edits = training.to_inference(graph, nodes, fed)
+    elif feeds and (unfed := _unfed(nodes, roots, fed)):
+        edits = training.settle_unfed(graph, nodes, {ref.node for ref in unfed})
+    nodes = graph.needed(roots, fed) if edits else nodes
+
+    if unfed := _unfed(nodes, roots, fed):
+        # An iterator or a queue may have placeholders of its own, which go with it.
+        nodes = graph.needed(roots, fed.union(unfed))
+        used = {*roots, *(ref for node in nodes for ref in node.inputs)}
+        found = sorted(used.intersection(unfed))
+        if found and feeds:
+            raise ModelError(f"The outputs also depend on {listing(map(str, found))}, which must be among the inputs.")
+        feeds = feeds or {str(ref): Endpoint(ref, stated_spec(graph[ref.node], ref.port)) for ref in found}
+    return nodes, feeds, _about_cuts(graph, feeds) + edits
+
+
+def _unfed(nodes: Sequence[Node], roots: Sequence[Ref], fed: Collection[Ref]) -> set[Ref]:
+    """The tensors that nothing gives unless the caller does."""
+    sources = {node.name for node in nodes if node.op in PLACEHOLDER_OPS or node.op in FEEDER_OPS}
+    used = (*roots, *(ref for node in nodes for ref in node.inputs), *map(Ref, sources))
+    return {ref for ref in used if ref.node in sources and ref not in fed}
+
+
+def _about_cuts(graph: FlatGraph, feeds: Endpoints) -> list[str]:
+    changes = [
+        f"Cut the graph at {key!r}: the caller now gives what its {op} gave."
+        for key, end in feeds.items()
+        if (op := getattr(graph.definitions.get(end.ref.node), "op", "")) in FEEDER_OPS
+    ]
+    if any(op.startswith("TPU") for op in graph.unwrapped.values()):
+        changes.append("Unwrapped TPU replication: the engine does the work of one replica.")
+    if engines := [name for name, op in graph.unwrapped.items() if op == tensorrt.ENGINE_OP]:
+        changes.append(f"Recovered the graph from {counted(engines, 'TF-TRT engine')}: {listing(engines, 3)}.")
+    return changes
+
+
+def _about_averages(averaged: Collection[str], wanted: bool, source: Source) -> list[str]:
+    if wanted and not averaged:
+        raise InputError(f"The model has no moving averages: no weight has a saved twin named NAME{AVERAGE_SUFFIX}.")
+    weights = counted(averaged, "weight")
+    if wanted:
+        return [f"Took the moving averages of {weights}."]
+    hint = f"Took the weights as they were last trained. For the moving averages of {weights}, use --moving-averages."
+    return [hint] if averaged and source.kind == "checkpoint" else []

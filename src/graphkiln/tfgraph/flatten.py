@@ -6,14 +6,16 @@ from importlib import resources
 from typing import Any
 
 from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.formats.tensors import TfType
+from graphkiln.tfgraph import tensorrt
 from graphkiln.tfgraph.attributes import FunctionRef, decode_attrs
 from graphkiln.tfgraph.functional import FUNCTIONAL_OPS, spelled_out
 from graphkiln.tfgraph.graph import Node, Ref, ancestry
 
 MAX_CALL_DEPTH = 100
-MAX_NODES = 2_000_000
+MAX_NODES = 1_000_000
 
-_CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
+_CALL_OPS = ("BatchFunction", "PartitionedCall", "StatefulPartitionedCall", "TPUPartitionedCall")
 _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 # Inside a function, a node's outputs go by name. For each op that has several: their names in order, each
@@ -27,6 +29,8 @@ class FlatGraph:
     def __init__(self, graph_def: Any) -> None:
         self.definitions = {definition.name: definition for definition in graph_def.node}
         self.functions = {function.signature.name: function for function in graph_def.library.function}
+        self.unwrapped: dict[str, str] = {}
+        """The op of each node of a TPU's or of TF-TRT's that has been replaced so far."""
         self._version = graph_def.versions.producer
         self._nodes: dict[str, Node] = {}
         self._depths: dict[str, int] = {}
@@ -34,7 +38,9 @@ class FlatGraph:
 
     def __getitem__(self, name: str) -> Node:
         if name not in self._nodes:
-            self._nodes[name] = self._decode(self.definitions[name], name, Ref.parse, {})
+            self._nodes[name] = self.as_written(name)
+        if stand_in := _without_accelerator(self._nodes[name]):
+            self.unwrapped[name], self._nodes[name] = self._nodes[name].op, stand_in
         if (node := self._nodes[name]).op in FUNCTIONAL_OPS:
             nodes, self._results[name] = spelled_out(node, self._unused)
             for each in nodes:
@@ -42,6 +48,18 @@ class FlatGraph:
         if function := self._callee(self._nodes[name]):
             self._inline(self._nodes[name], function)
         return self._nodes[name]
+
+    def as_written(self, name: str) -> Node:
+        """A node of the main graph, before any call is inlined or any edit made."""
+        return self._decode(self.definitions[name], name, Ref.parse, {})
+
+    def put(self, node: Node) -> None:
+        """Replace the node of that name."""
+        self._nodes[node.name] = node
+
+    def add(self, name: str, op: str, inputs: Iterable[Ref], **attrs: Any) -> Ref:
+        self.put(node := Node(self._unused(name), op, list(inputs), attrs))
+        return Ref(node.name)
 
     def needed(self, fetches: Iterable[Ref], fed: Collection[Ref] = ()) -> list[Node]:
         """The nodes that `fetches` need, in an order to run them in. Unused results of a call are left out."""
@@ -76,8 +94,14 @@ class FlatGraph:
     def _callee(self, node: Node) -> FunctionRef | None:
         if node.op in self.functions:
             return FunctionRef(node.op, node.attrs)
+        if node.op == tensorrt.ENGINE_OP:
+            segment = tensorrt.native_segment(node, self.functions)
+            self.functions[segment.signature.name], self.unwrapped[node.name] = segment, node.op
+            return FunctionRef(segment.signature.name, {})
         if node.op not in _CALL_OPS:
             return None
+        if node.op == "TPUPartitionedCall":
+            del node.inputs[-1:]  # which core to run on
         function = node.attrs.get("f")
         if not isinstance(function, FunctionRef) or function.name not in self.functions:
             raise ModelError(f"Node {node.name!r} calls a function that is not in the graph's library.")
@@ -137,6 +161,19 @@ class FlatGraph:
                 return port
             length = decode_attrs(definition.attr, callee.attrs).get(length_attr, 0) if length_attr else 1
             port += length if isinstance(length, int) else len(length)
-        if outputs:
+        if outputs and output:
             raise ModelError(f"In the function {callee.name!r}, node {definition.name!r} has no output {output!r}.")
         return 0
+
+
+def _without_accelerator(node: Node) -> Node | None:
+    """What stands in for a node that only hands work to a TPU, or plans to TensorRT."""
+    if node.op in ("TPUCompilationResult", "TPUReplicateMetadata", *tensorrt.CACHE_OPS):
+        return Node(node.name, "NoOp", after=node.after)
+    # Where the replicas get different data, the input is a place to cut the graph at, as an iterator is.
+    shared = node.op == "TPUReplicatedInput" and (
+        len(set(node.inputs)) == 1 or node.attrs.get("T") == TfType("resource")
+    )
+    if shared or node.op == "TPUReplicatedOutput":
+        return Node(node.name, "Identity", node.inputs[:1], after=node.after)
+    return None

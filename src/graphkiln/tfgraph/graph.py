@@ -7,6 +7,14 @@ from typing import Any, NamedTuple, Self
 from graphkiln.errors import ModelError
 from graphkiln.signature import TensorSpec
 
+PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2")
+FEEDER_OPS = frozenset(
+    "FunctionBufferingResourceGetNext InfeedDequeue InfeedDequeueTuple IteratorGetNext IteratorGetNextSync "
+    "MultiDeviceIteratorGetNextFromShard QueueDequeue QueueDequeueMany QueueDequeueManyV2 QueueDequeueUpTo "
+    "QueueDequeueUpToV2 QueueDequeueV2 TPUReplicatedInput Unstage".split()
+)
+"""These hand training its data. For inference, the caller does."""
+
 
 class Ref(NamedTuple):
     """One output of a node."""
@@ -48,6 +56,8 @@ class InferenceGraph:
     """What the outputs need, each node after its inputs. Calls are inlined and variables are constants."""
     inputs: dict[str, Endpoint]
     outputs: dict[str, Endpoint]
+    changes: list[str] = field(default_factory=list)
+    """How it differs from the graph that was saved, in sentences."""
 
 
 def ancestry(lookup: Callable[[str], Node], roots: Iterable[str], fed: Collection[Ref] = ()) -> list[Node]:
