@@ -1,0 +1,52 @@
+"""What the serving benchmarks share: a repository made of given models, their samples, and the check of answers."""
+
+import re
+
+import numpy as np
+
+from graphkiln.engine.file import is_engine
+
+_TOLERANCES = {"fp32": 1e-3, "int8": 0.15}  # as a share of the largest value
+_REDUCED_TOLERANCE = 0.05
+
+
+def read_samples(model, batch):
+    """The inputs and TensorFlow's answers in `io.npz` beside the model, cut or repeated to `batch` rows."""
+    with np.load(model.parent / "io.npz") as file:
+        arrays = {key: np.resize(array, (batch, *array.shape[1:])) for key, array in file.items()}
+    arrays = {key: array.astype(object) if array.dtype.kind == "S" else array for key, array in arrays.items()}
+    return [
+        {key.removeprefix(side): a for key, a in arrays.items() if key.startswith(side)} for side in ("in/", "out/")
+    ]
+
+
+def stock_repository(repository, models, max_batch_size, extra_config=""):
+    """Link each model into a Triton repository, under the name of its folder, with the shapes of its samples."""
+    for model in models:
+        version = repository / model.parent.name / "1"
+        version.mkdir(parents=True)
+        file = "model.savedmodel" if model.is_dir() else "model.engine" if is_engine(model) else "model.graphdef"
+        (version / file).symlink_to(model.resolve())
+        inputs, outputs = read_samples(model, 1)
+        lines = [f"max_batch_size: {max_batch_size}", extra_config]
+        lines += [f'input {{ name: "{name}" dims: {list(array.shape[1:])} }}' for name, array in inputs.items()]
+        lines += [f'output {{ name: "{name}" }}' for name in outputs]
+        (version.parent / "config.pbtxt").write_text("\n".join(lines))
+
+
+def check_answers(got, wanted, precision):
+    """The largest error, as a share of the largest value. It raises if that is more than the precision explains."""
+    assert {name: a.shape for name, a in got.items()} == {name: a.shape for name, a in wanted.items()}
+    error = max(np.abs(got[name] - array).max() / np.abs(array).max() for name, array in wanted.items())
+    assert error <= _TOLERANCES.get(precision, _REDUCED_TOLERANCE), f"the answers are off by {error:.1e}"
+    return error
+
+
+def stage_means(server, model):
+    """From the server's own metrics."""
+    text = server.get("/metrics")[1].decode()
+    sums, counts = (
+        dict(re.findall(rf'graphkiln_stage_seconds_{part}{{model="{model}",stage="(\w+)".*}} (\S+)', text))
+        for part in ("sum", "count")
+    )
+    return ", ".join(f"{stage} {float(total) / float(counts[stage]) * 1000:.3f}" for stage, total in sums.items())

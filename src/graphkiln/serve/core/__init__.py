@@ -1,0 +1,1 @@
+"""The process that holds the engines: loading, versions, queues and batches."""

@@ -1,0 +1,56 @@
+"""KServe's names for element types, and its byte layout for tensors."""
+
+import math
+import struct
+
+import ml_dtypes
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.signature import STRING
+
+DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": STRING,
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+_STRING_LENGTH = struct.Struct("<I")
+
+
+def config_type(dtype: np.dtype) -> str:
+    """The type's name in a config.pbtxt."""
+    return "TYPE_STRING" if dtype == STRING else f"TYPE_{DATATYPES[dtype]}"
+
+
+def pack(array: np.ndarray) -> memoryview:
+    if array.dtype == STRING:
+        return memoryview(b"".join(_STRING_LENGTH.pack(len(item)) + item for item in array.flat))
+    return array.ravel().view(np.uint8).data
+
+
+def unpack(name: str, data: memoryview, dtype: np.dtype, shape: list[int]) -> np.ndarray:
+    """The elements of an input, flat. Numbers are not copied."""
+    count = math.prod(shape)
+    if dtype == STRING:
+        return _unpack_strings(name, data, count)
+    if len(data) != count * dtype.itemsize:
+        needed = f"{DATATYPES[dtype]} {shape} takes {count * dtype.itemsize}"
+        raise InputError(f"Input {name!r} has {len(data)} bytes, but {needed}.")
+    # Kernels assume that a bool's byte is 0 or 1.
+    return np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
+
+
+def _unpack_strings(name: str, data: memoryview, count: int) -> np.ndarray:
+    strings: list[bytes] = []
+    end = 0
+    while len(strings) < count and (start := end + _STRING_LENGTH.size) <= len(data):
+        end = start + _STRING_LENGTH.unpack_from(data, end)[0]
+        strings.append(bytes(data[start:end]))
+    if len(strings) != count or end != len(data):
+        raise InputError(f"The {len(data)} bytes of input {name!r} are not {count} strings, each after its length.")
+    return np.array(strings, STRING)

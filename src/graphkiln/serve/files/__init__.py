@@ -1,0 +1,1 @@
+"""What is on disk: repositories, configs, warm-up requests and the engine cache."""

@@ -1,0 +1,76 @@
+"""Built engines, kept on disk under a hash of everything that went into them."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import graphkiln
+from graphkiln.engine import Engine
+from graphkiln.engine.file import is_engine
+from graphkiln.errors import GraphkilnError, ModelError
+from graphkiln.formats.locate import locate, model_files
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+MAX_CACHE_BYTES = 20 << 30
+
+
+def load_engine(path: Path, options: Mapping[str, Any], prepare: Callable[[Engine], T], cache: Path | None) -> T:
+    """What `prepare` makes of a model's engine. The engine is built only if `cache` does not hold it."""
+    if cache is None or is_engine(locate(path)):
+        return prepare(graphkiln.load(path, **options))
+    entry = _entry(cache, path, options)
+    if entry.exists():
+        try:
+            engine = graphkiln.load(entry, device=options.get("device", "auto"))
+        except ModelError as error:
+            log.warning("Building %s again, since its cached engine is unusable. %s", path, error)
+        else:
+            with suppress(OSError):  # A cache may be mounted read-only.
+                entry.touch()
+            return prepare(engine)
+    engine = graphkiln.load(path, **options)
+    prepared = prepare(engine)  # first, so that the kernels that it compiles are kept too
+    if entry == _entry(cache, path, options):  # or the files changed while they were read
+        _store(engine, entry)
+    return prepared
+
+
+def _entry(cache: Path, path: Path, options: Mapping[str, Any]) -> Path:
+    graph_file = locate(path)
+    recipe = repr((_own_code(), _digest(graph_file.parent, model_files(graph_file)), sorted(options.items())))
+    return cache / f"{hashlib.sha256(recipe.encode()).hexdigest()}.engine"
+
+
+def _digest(root: Path, files: Iterable[Path]) -> list[tuple[Path, str]]:
+    digests = []
+    for file in files:
+        with file.open("rb") as stream:
+            digests.append((file.relative_to(root), hashlib.file_digest(stream, "sha256").hexdigest()))
+    return digests
+
+
+@functools.cache
+def _own_code() -> list[tuple[Path, str]]:
+    """Any change to graphkiln may change an engine, and an install from Git does not change the version."""
+    root = Path(graphkiln.__file__).parent
+    return _digest(root, sorted(root.rglob("*.py")))
+
+
+def _store(engine: Engine, entry: Path) -> None:
+    try:
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        engine.save(entry)
+        held = 0
+        for other in sorted(entry.parent.glob("?" * 64 + ".engine"), key=lambda path: -path.stat().st_mtime):
+            held += other.stat().st_size
+            if held > MAX_CACHE_BYTES and other != entry:
+                other.unlink()
+    except (OSError, GraphkilnError) as error:
+        log.warning("The engine will be built again at the next start, since it cannot be cached: %s", error)

@@ -1,0 +1,184 @@
+"""Finds models on disk, in Triton's layout or TensorFlow Serving's, and the versions of each that are to be served."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from graphkiln.errors import ModelError, listing
+from graphkiln.formats.locate import SAVED_MODEL_FILES
+from graphkiln.serve.errors import blame
+from graphkiln.serve.files.config import ENSEMBLE, PLATFORMS, Config, file_inside, read_config, read_text, triton
+from graphkiln.serve.settings import Settings
+
+_ENGINE_FILE = "model.engine"
+_MODEL_FILES = {"model.savedmodel": PLATFORMS["saved_model"], "model.graphdef": PLATFORMS["graphdef"]}
+
+Origin = Literal["repository", "base path", "lone"]
+
+
+class NoVersionError(ModelError):
+    """A model's folder has no version yet."""
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a model is kept: a folder of versions or, for a lone model, the model itself."""
+
+    name: str
+    path: Path
+    origin: Origin
+    version_policy: Any = None
+    version_labels: Mapping[str, int] = field(default_factory=dict)
+    config_override: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """What is on disk for one version of a model. Two are equal if nothing has changed in between."""
+
+    config: Config
+    version: int
+    origin: Origin
+    folder: Path
+    """The model's folder, which holds the versions."""
+    path: Path
+    labels: Mapping[str, list[str]] = field(default_factory=dict)
+    stamps: frozenset[tuple[Path, int, int]] = frozenset()
+
+    def __str__(self) -> str:
+        return f"model {self.config.name!r} version {self.version}"
+
+    @property
+    def is_tensorflow_serving_layout(self) -> bool:
+        return self.origin != "repository" or self.path.parent == self.folder
+
+    @property
+    def is_saved_model(self) -> bool:
+        return self.path.name in SAVED_MODEL_FILES or _is_saved_model(self.path)
+
+    def has_changed(self) -> bool:
+        return self.origin != "lone" and self.stamps != _stamps(self.path)
+
+
+def lone_home(path: Path, name: str | None) -> Home:
+    own_name = Path(os.path.abspath(path)).name if path.is_dir() else path.stem  # noqa: PTH100 (a link keeps its name)
+    holds_versions = path.is_dir() and not _is_saved_model(path) and _numbered_folders(path)
+    return Home(name or own_name, path, "base path" if holds_versions else "lone")
+
+
+def repository_homes(repositories: Sequence[Path]) -> list[Home]:
+    homes = []
+    for repository in repositories:
+        with blame(f"the repository {repository}"):
+            homes += [Home(folder.name, folder, "repository") for folder in _subfolders(repository)]
+    check_names(homes)
+    return homes
+
+
+def check_names(homes: Sequence[Home]) -> None:
+    seen: dict[str, Home] = {}
+    for home in homes:
+        if (other := seen.setdefault(home.name, home)) is not home:
+            raise ModelError(f"Two models are named {home.name!r}: {other.path} and {home.path}.")
+
+
+def read_sources(home: Home, settings: Settings) -> list[Source]:
+    """The versions that the model's policy selects, newest first."""
+    if home.origin == "lone":
+        config = triton.ModelConfig(name=home.name, version_policy={"latest": {"num_versions": 1}})
+        return [Source(config, 1, home.origin, home.path.parent, home.path)]
+    with blame(f"model {home.name!r}"):
+        config = read_config(home.path, settings.model_config_name, home.config_override)
+        if home.origin == "repository" and config.name not in ("", home.name):
+            raise ModelError(f"Its config names it {config.name!r}, but the name must be that of its folder.")
+        config.name = home.name
+        if home.version_policy is not None:
+            config.version_policy.CopyFrom(home.version_policy)
+        labels = _read_labels(home.path, config)
+        folders = _version_folders(home, config)
+        paths = {number: _model_path(folders[number], config) for number in _choose(folders, config.version_policy)}
+        return [
+            Source(config, number, home.origin, home.path, path, labels, _stamps(path))
+            for number, path in paths.items()
+        ]
+
+
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
+
+
+def _stamps(path: Path) -> frozenset[tuple[Path, int, int]]:
+    # The time of the last change of status, since `cp -p` and `rsync` set that of the last write.
+    found = ((file, file.stat()) for file in _files_under(path) if file.exists())
+    return frozenset((file, status.st_size, status.st_ctime_ns) for file, status in found)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    hidden = (".", "__MACOSX", "lost+found")
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(hidden))
+
+
+def _is_saved_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in SAVED_MODEL_FILES)
+
+
+def _read_labels(folder: Path, config: Config) -> dict[str, list[str]]:
+    files = {output.name: output.label_filename for output in config.output if output.label_filename}
+    # Not splitlines(), which would also break a label at a form feed or a Unicode separator.
+    return {name: read_text(file_inside(folder, file)).split("\n") for name, file in files.items()}
+
+
+def _numbered_folders(folder: Path) -> list[Path]:
+    return [path for path in _subfolders(folder) if re.fullmatch("[0-9]{1,18}", path.name)]
+
+
+def _version_folders(home: Home, config: Config) -> dict[int, Path]:
+    found = _numbered_folders(home.path)
+    if home.origin == "repository" and not any(map(_is_saved_model, found)):
+        # Triton passes over `02`, so where it would find a version to serve, we must find the same one.
+        found = [path for path in found if not re.match("0.", path.name)] or found
+    folders: dict[int, Path] = {}
+    for path in found:
+        if (other := folders.setdefault(int(path.name), path)) != path:
+            raise ModelError(f"The folders {other.name!r} and {path.name!r} are both version {int(path.name)}.")
+    if not folders and config.platform == ENSEMBLE:
+        return {1: home.path}  # Its version folder is empty, so Git and object stores lose it.
+    if not folders:
+        raise NoVersionError(f"{home.path} has no version folder. The model belongs in one with a number, such as 1/.")
+    return folders
+
+
+def _choose(folders: Mapping[int, Path], policy: Any) -> list[int]:
+    found = sorted(folders, reverse=True)
+    if policy.HasField("all"):
+        return found
+    if policy.HasField("specific"):
+        wanted = sorted(set(policy.specific.versions), reverse=True)
+        if not wanted or not set(wanted) <= set(found):
+            raise ModelError(f"Its version policy asks for the versions {wanted}, but it has {found}.")
+        return wanted
+    policy.latest.num_versions = policy.latest.num_versions or 1
+    return found[: policy.latest.num_versions]
+
+
+def _model_path(folder: Path, config: Config) -> Path:
+    """Where a version's model is. Failing that, the folder itself, which may be a SavedModel."""
+    return next((path for path in _candidates(folder, config) if path.exists()), folder)
+
+
+def _candidates(folder: Path, config: Config) -> list[Path]:
+    if config.default_model_filename:
+        return [file_inside(folder, config.default_model_filename)]
+    names = [name for name, platform in _MODEL_FILES.items() if config.platform in ("", platform)]
+    return [folder / name for name in (_ENGINE_FILE, *names)]
+
+
+def require_model(source: Source) -> None:
+    if source.origin != "lone" and source.path.parent == source.folder and not _is_saved_model(source.path):
+        names = [path.name for path in _candidates(source.path, source.config)]
+        raise ModelError(f"{source.path} holds no model. Looked for {listing([*names, SAVED_MODEL_FILES[0]])}.")

@@ -1,0 +1,1 @@
+"""What every protocol needs: listeners, bodies, JSON and statistics."""

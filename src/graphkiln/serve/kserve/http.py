@@ -1,0 +1,142 @@
+"""The HTTP endpoints."""
+
+from typing import Any
+
+from aiohttp import hdrs, web
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.serve.core.catalog import Region
+from graphkiln.serve.files.config import as_dict, triton
+from graphkiln.serve.front.body import JSON_LENGTH
+from graphkiln.serve.front.http import Exchange, Route, json_reply
+from graphkiln.serve.front.json_data import member
+from graphkiln.serve.front.json_text import parse_object
+from graphkiln.serve.kserve import inference, management, shared_memory
+from graphkiln.serve.kserve.http_bodies import decode_inputs, decode_raw_input, decode_wanted, encode_tensors
+
+_COMPRESS_OFF_LOOP_BYTES = 16 << 10
+
+
+async def _infer(exchange: Exchange, name: str, version: str = "") -> web.Response:
+    frontend, request, body, json_length, trace = exchange
+    servable = inference.find(frontend, name, version, trace)
+    if json_length == 0:
+        document: dict[str, Any] = {"parameters": {"binary_data_output": True}}
+        inputs = decode_raw_input(body, servable.interface)
+    else:
+        text = body[:json_length]
+        document = parse_object(text, lazy_numbers=True)
+        inputs = decode_inputs(frontend, document, body[len(text) :])
+    parameters = member(document, "parameters", dict, "the request", {})
+    all_binary = member(parameters, "binary_data_output", bool, "the request's parameters", False)
+    fields = {"model_name": servable.name, "model_version": str(servable.version)}
+    if identifier := member(document, "id", str, "the request", ""):
+        fields["id"] = identifier
+    wanted = decode_wanted(document)
+    del document  # Parsed JSON is many times the size of its tensors, and must not wait in the queue with them.
+
+    answers = await inference.infer(frontend, trace, inputs, wanted, parameters)
+    reply, json_length = encode_tensors(fields, "outputs", answers, all_binary)
+    headers: dict[str, str] = {hdrs.CONTENT_TYPE: "application/json"}
+    if json_length is not None:
+        headers = {hdrs.CONTENT_TYPE: "application/octet-stream", JSON_LENGTH: str(json_length)}
+    response = web.Response(body=reply, headers=headers, zlib_executor_size=_COMPRESS_OFF_LOOP_BYTES)
+    if hdrs.ACCEPT_ENCODING in request.headers:
+        response.enable_compression()
+    return response
+
+
+def _health(ready: bool) -> web.Response:
+    return web.Response(status=200 if ready else 400)
+
+
+def _document(exchange: Exchange) -> dict[str, Any]:
+    return parse_object(exchange.body) if exchange.body else {}
+
+
+async def _server_live(exchange: Exchange) -> web.Response:
+    return _health(True)
+
+
+async def _server_ready(exchange: Exchange) -> web.Response:
+    return _health(exchange.frontend.catalog.ready)
+
+
+async def _server_metadata(exchange: Exchange) -> web.Response:
+    return json_reply(management.server_metadata())
+
+
+async def _model_ready(exchange: Exchange, name: str, version: str = "") -> web.Response:
+    return _health(exchange.frontend.catalog.is_serving(name, inference.version_number(version)))
+
+
+async def _model_metadata(exchange: Exchange, name: str, version: str = "") -> web.Response:
+    return json_reply(management.model_metadata(exchange.frontend.catalog, name, version))
+
+
+async def _model_config(exchange: Exchange, name: str, version: str = "") -> web.Response:
+    servable = exchange.frontend.catalog.find(name, inference.version_number(version))
+    return json_reply(as_dict(triton.ModelConfig.FromString(servable.config)))
+
+
+async def _statistics(exchange: Exchange, name: str = "", version: str = "") -> web.Response:
+    return json_reply(await management.statistics(exchange.frontend, name, version))
+
+
+async def _repository_index(exchange: Exchange) -> web.Response:
+    ready_only = member(_document(exchange), "ready", bool, "the request", False)
+    return json_reply(await management.repository_index(exchange.frontend, ready_only))
+
+
+async def _control(exchange: Exchange, name: str, action: str) -> web.Response:
+    parameters = member(_document(exchange), "parameters", dict, "the request", {})
+    await (management.load if action == "load" else management.unload)(exchange.frontend, name, parameters)
+    return web.Response()
+
+
+async def _region_status(exchange: Exchange, memory: str, name: str = "") -> web.Response:
+    return json_reply(shared_memory.status(exchange.frontend, name) if memory == "system" else [])
+
+
+async def _register_region(exchange: Exchange, memory: str, name: str) -> web.Response:
+    if memory != "system":
+        raise UnsupportedError("graphkiln has no CUDA shared memory. Use system shared memory.")
+    document, owner = _document(exchange), "the request"
+    key, size = member(document, "key", str, owner), member(document, "byte_size", int, owner)
+    await shared_memory.register(exchange.frontend, Region(name, key, member(document, "offset", int, owner, 0), size))
+    return web.Response()
+
+
+async def _unregister_region(exchange: Exchange, memory: str, name: str = "") -> web.Response:
+    if memory == "system":  # perf_analyzer clears CUDA's regions too, whichever it uses.
+        await exchange.frontend.core.unregister_region(name)
+    return web.Response()
+
+
+async def _unsupported(exchange: Exchange, **_: str) -> web.Response:
+    raise UnsupportedError(f"graphkiln has no {exchange.request.path}. For timings, see its metrics and --log-verbose.")
+
+
+_MODEL = "/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[0-9]+))?"
+_MEMORY = "/v2/(?P<memory>system|cuda)sharedmemory"
+_REGION = "/region/(?P<name>[^/]+)"
+_SETTINGS = f"/v2/logging|/v2/trace/setting|{_MODEL}/trace/setting"
+
+ROUTES = [
+    Route("POST", f"{_MODEL}/infer", _infer),
+    Route("GET", "/v2/health/live", _server_live, needs_token=False),
+    Route("GET", "/v2/health/ready", _server_ready, needs_token=False),
+    Route("GET", "/v2", _server_metadata),
+    Route("GET", "/v2/models/stats", _statistics),
+    Route("GET", _MODEL, _model_metadata),
+    Route("GET", f"{_MODEL}/ready", _model_ready),
+    Route("GET", f"{_MODEL}/config", _model_config),
+    Route("GET", f"{_MODEL}/stats", _statistics),
+    Route("POST", "/v2/repository/index", _repository_index),
+    Route("POST", "/v2/repository/models/(?P<name>[^/]+)/(?P<action>load|unload)", _control),
+    Route("GET", f"{_MEMORY}(?:{_REGION})?/status", _region_status),
+    Route("POST", f"{_MEMORY}{_REGION}/register", _register_region),
+    Route("POST", f"{_MEMORY}(?:{_REGION})?/unregister", _unregister_region),
+    Route("GET", _SETTINGS, _unsupported),
+    Route("POST", _SETTINGS, _unsupported),
+]

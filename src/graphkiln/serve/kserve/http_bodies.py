@@ -1,0 +1,99 @@
+"""Turns the body of an HTTP inference request into arrays, and arrays into the body of its reply."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.errors import InputError, listing
+from graphkiln.serve.core.interface import Interface
+from graphkiln.serve.datatypes import DATATYPES, pack, unpack
+from graphkiln.serve.front.body import JSON_LENGTH
+from graphkiln.serve.front.frontend import Frontend
+from graphkiln.serve.front.json_data import member, to_array
+from graphkiln.serve.front.json_text import dumps, json_numbers
+from graphkiln.serve.kserve.inference import Answer, Parameters, check_input, shaped
+from graphkiln.serve.kserve.shared_memory import place_of
+from graphkiln.signature import STRING
+
+
+def decode_inputs(frontend: Frontend, document: dict[str, Any], binary: memoryview) -> dict[str, np.ndarray]:
+    inputs: dict[str, np.ndarray] = {}
+    for entry in member(document, "inputs", list, "the request"):
+        name, owner, parameters = _identify(entry, "input")
+        shape = member(entry, "shape", list, owner)
+        dtype = check_input(name, member(entry, "datatype", str, owner), shape, inputs)
+        size = member(parameters, "binary_data_size", int, owner, None)
+        place = place_of(frontend, parameters, owner)
+        if (size is not None) + (place is not None) + bool(entry.get("data")) > 1:
+            raise InputError(f"Input {name!r} must have only one of 'data', 'binary_data_size' and shared memory.")
+        if place:
+            values = unpack(name, place.read(), dtype, shape)
+        elif size is None:
+            values = to_array(name, member(entry, "data", object, owner), dtype)
+        elif 0 <= size <= len(binary):
+            values, binary = unpack(name, binary[:size], dtype, shape), binary[size:]
+        else:
+            raise InputError(f"Input {name!r} has a binary_data_size of {size}, but {len(binary)} bytes are left.")
+        inputs[name] = shaped(name, values, shape)
+    if binary:
+        raise InputError(f"The body ends in {len(binary)} bytes that no input's binary_data_size accounts for.")
+    return inputs
+
+
+def decode_wanted(document: dict[str, Any]) -> list[tuple[str, Parameters]]:
+    return [_identify(entry, "output")[::2] for entry in member(document, "outputs", list, "the request", ())]
+
+
+def _identify(entry: Any, role: str) -> tuple[str, str, Parameters]:
+    """A listed tensor's name, the way that messages refer to it, and its parameters."""
+    name = member(entry, "name", str, f"an {role}")
+    owner = f"{role} {name!r}"
+    return name, owner, member(entry, "parameters", dict, owner, {})
+
+
+def decode_raw_input(body: memoryview, interface: Interface) -> dict[str, np.ndarray]:
+    """A body with no JSON is one row of the only input. Its length settles a free dimension."""
+    specs = interface.signature.inputs
+    refusal = f"With an {JSON_LENGTH} of 0, the model must have one input"
+    if len(specs) != 1:
+        raise InputError(f"{refusal}, but it has {listing(specs)}.")
+    [(name, spec)] = specs.items()
+    dims = (spec.shape or (None,))[interface.batched :]
+    if dims.count(None) > 1:
+        raise InputError(f"{refusal} with at most one free dimension, but {name!r} is {spec}.")
+    fixed = math.prod(filter(None, dims))
+    free = 1 if spec.dtype == STRING else len(body) // (fixed * spec.dtype.itemsize)
+    shape = [1] * interface.batched + [free if size is None else size for size in dims]
+    if spec.dtype != STRING:
+        return {name: unpack(name, body, spec.dtype, shape).reshape(shape)}
+    if fixed != 1:
+        raise InputError(f"{refusal} of one string, but {name!r} is {spec}.")
+    return {name: np.array([bytes(body)], STRING).reshape(shape)}
+
+
+def encode_tensors(
+    fields: Mapping[str, Any], key: str, tensors: Sequence[Answer], all_binary: bool
+) -> tuple[bytes, int | None]:
+    """A body with `fields`, and `tensors` listed under `key`. If bytes follow the JSON, also the JSON's length."""
+    entries, blocks = [], []
+    for name, array, parameters, place in tensors:
+        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        if place:
+            entry["parameters"] = {key: value for key, value in parameters.items() if key.startswith("shared_memory")}
+        elif member(parameters, "binary_data", bool, "an output", all_binary):
+            blocks.append(pack(array))
+            entry["parameters"] = {"binary_data_size": len(blocks[-1])}
+        else:
+            entry["data"] = _texts(name, array) if array.dtype == STRING else json_numbers(array.ravel())
+        entries.append(entry)
+    text = dumps({**fields, key: entries})
+    return (b"".join([text, *blocks]), len(text)) if blocks else (text, None)
+
+
+def _texts(name: str, array: np.ndarray) -> list[str]:
+    try:
+        return [item.decode() for item in array.flat]
+    except UnicodeDecodeError:
+        raise InputError(f"Output {name!r} is not UTF-8 text. Ask for it with the parameter binary_data.") from None

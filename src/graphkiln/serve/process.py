@@ -1,0 +1,74 @@
+"""Settings of the whole process that keep a server's latency low and even."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import platform
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from graphkiln.errors import InputError
+from graphkiln.serve.settings import Settings
+
+try:
+    from uvloop import new_event_loop
+except ImportError:  # It has no build for Windows.
+    from asyncio import new_event_loop  # type: ignore[assignment]
+
+T = TypeVar("T")
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_HEAP_BLOCK = 32 << 20
+_SPARE_HEAP = 256 << 20
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    # A thread that wants the interpreter waits 5 ms by default, which is ten runs of a GPU engine.
+    sys.setswitchinterval(0.0002)
+    if _GLIBC:  # Or each large body is fresh memory, whose page faults cost more than receiving it.
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(main)
+
+
+def tidy_memory() -> None:
+    """Give back what a build or an unloaded model left, and spare requests a collector's walk over what remains."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+        bytearray(b"\1") * (_LARGEST_HEAP_BLOCK // 2)  # Touched and freed, it is there for the next bodies.
+
+
+async def in_daemon_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """Like `asyncio.to_thread`, but a server that is told to stop does not wait for it."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="build", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def start_logging(settings: Settings) -> None:
+    try:
+        handler = logging.FileHandler(settings.log_file) if settings.log_file else logging.StreamHandler()
+    except OSError as error:
+        raise InputError(f"Cannot write the log to {settings.log_file}: {error.strerror}.") from None
+    handler.setFormatter(logging.Formatter("{asctime} {levelname:<7} {message}", style="{"))
+    logger = logging.getLogger("graphkiln")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("graphkiln.serve").setLevel(logging.DEBUG if settings.log_verbose else logging.INFO)

@@ -1,0 +1,36 @@
+"""A worker: it answers on the server's ports until the core closes their channel."""
+
+import asyncio
+import signal
+import socket
+import sys
+from typing import Any
+
+from graphkiln.serve import process
+from graphkiln.serve.listeners import Listeners
+from graphkiln.serve.settings import Settings
+from graphkiln.serve.workers.channel import Channel, Remote
+
+
+class _Unconfigured:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def configure(self, settings: Settings) -> None:
+        process.start_logging(settings)
+        core: Any = Remote(self._channel)
+        self._channel.target = Listeners(settings, core)
+        process.tidy_memory()
+
+
+async def _main(connection: int, shared_memory: int) -> None:
+    channel = Channel(shared_memory, lends_slots=True)
+    channel.target = _Unconfigured(channel)
+    await asyncio.get_running_loop().connect_accepted_socket(lambda: channel, socket.socket(fileno=connection))
+    await channel.closed.wait()
+
+
+if __name__ == "__main__":
+    for stop in (signal.SIGINT, signal.SIGTERM):  # A terminal or systemd signals every process. The core drains us.
+        signal.signal(stop, signal.SIG_IGN)
+    process.run(_main(*map(int, sys.argv[1:])))

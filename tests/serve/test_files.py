@@ -1,0 +1,212 @@
+"""Repositories, configs and the engine cache."""
+
+import re
+import shutil
+
+import pytest
+
+import graphkiln
+from graphkiln.errors import GraphkilnError, ModelError, UnsupportedError
+from graphkiln.serve.core.catalog import Catalog, Entry
+from graphkiln.serve.core.ensemble import assemble
+from graphkiln.serve.core.version import load_version
+from graphkiln.serve.files import models_config
+from graphkiln.serve.files.cache import load_engine
+from graphkiln.serve.files.config import gpu_precision, read_config, read_message
+from graphkiln.serve.files.layout import Home, read_sources
+from graphkiln.serve.settings import Settings
+from tests.serve import models
+from tests.support.paths import EXAMPLES, SHARED, needs_shared
+
+CONFIGS = SHARED / "corpus/_configs"
+SETTINGS = Settings(load_options={"device": "cpu"})
+
+
+def sources(folder, origin="repository", settings=SETTINGS):
+    return read_sources(Home(folder.name, folder, origin), settings)
+
+
+def load(folder, origin="repository", settings=SETTINGS):
+    return load_version(0, sources(folder, origin, settings)[0], settings, print)
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    return shutil.copytree(EXAMPLES / "models/shapes_tf1", tmp_path / "shapes_tf1")
+
+
+@pytest.mark.parametrize(
+    ("folders", "origin", "policy", "served"),
+    [
+        (["1", "2", "10", "notes", ".3"], "repository", "", ["10"]),
+        (["1", "2", "10"], "repository", "latest { num_versions: 2 }", ["10", "2"]),
+        (["1", "2", "10"], "repository", "specific { versions: [1, 10] }", ["10", "1"]),
+        (["01", "02"], "repository", "all {}", ["02", "01"]),
+        (["1", "02"], "repository", "", ["1"]),
+        (["1", "02"], "base path", "", ["02"]),
+    ],
+)
+def test_which_versions_are_served(tmp_path, folders, origin, policy, served):
+    for name in folders:
+        (tmp_path / name).mkdir()
+    (tmp_path / "config.pbtxt").write_text(f"version_policy {{ {policy} }}")
+    assert [(each.path.name, each.version) for each in sources(tmp_path, origin)] == [
+        (name, int(name)) for name in served
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"shapes_tf1"', '"other"', "must be that of its folder"),
+        ("tensorflow_graphdef", "onnxruntime_onnx", "TensorFlow models only"),
+        ("tensorflow_graphdef", "tensorflow_savedmodel", "holds no model"),
+        ("max_batch_size: 8", "max_batch: 8", 'config.pbtxt:3:1 .* no field named "max_batch"'),
+        ("max_batch_size: 8", "sequence_batching {}", "'sequence_batching', which graphkiln does not support"),
+        ("max_batch_size: 8", 'default_model_filename: "../../model"', "outside"),
+        ("labels.txt", "../labels.txt", "outside"),
+        ("labels.txt", "absent.txt", "Cannot read .*absent.txt"),
+        ('"picture"', '"pictur"', "no node 'pictur'"),
+        ("TYPE_FP32", "TYPE_FP16", "must be TYPE_FP32"),
+        ("[8, 8]", "[8, 9]", r"\[\?, 8, 8\] in the model, but \[\?, 8, 9\] in its config"),
+        (
+            "max_batch_size: 8",
+            'model_warmup { name: "w" inputs { key: "x" value {} } }',
+            "warm-up 'w' gives the inputs 'x'",
+        ),
+    ],
+)
+def test_a_faulty_config_is_refused_by_name(shapes, old, new, words):
+    config = shapes / "config.pbtxt"
+    config.write_text(config.read_text().replace(old, new))
+    with pytest.raises(GraphkilnError, match=words):
+        load(shapes)
+
+
+def test_files_saved_on_windows(shapes):
+    for name in ("config.pbtxt", "labels.txt"):
+        (shapes / name).write_text((shapes / name).read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert sources(shapes)[0].labels["probabilities"][:4] == ["square", "plus", "cross", "triangle"]
+
+
+def test_a_built_engine_is_a_version(shapes, pictures):
+    (shapes / "2").mkdir()
+    graphkiln.load(shapes / "1/model.graphdef", device="cpu").save(shapes / "2/model.engine")
+    servable = load(shapes).servable
+    assert (servable.version, servable.platform, servable.interface.max_batch_size) == (2, "tensorflow_graphdef", 8)
+
+
+def test_warm_up_requests_from_the_config_are_run(shapes):
+    warm = 'model_warmup { batch_size: 2 inputs { key: "picture" value { dims: [8, 8] input_data_file: "one" } } }'
+    (shapes / "config.pbtxt").write_text((shapes / "config.pbtxt").read_text() + warm)
+    (shapes / "warmup").mkdir()
+    (shapes / "warmup/one").write_bytes(bytes(8 * 8 * 4))
+    assert load(shapes).servable.version == 1
+    (shapes / "warmup/one").write_bytes(bytes(8))
+    with pytest.raises(ModelError, match=r"warm-up request fails.*has 8 bytes"):
+        load(shapes)
+
+
+def test_warm_up_records_are_replayed(model_files, tmp_path):
+    log = pytest.importorskip("tensorflow_serving.apis.prediction_log_pb2")
+    import tensorflow as tf
+
+    saved_model = shutil.copytree(model_files / "half/02", tmp_path / "half/1")
+    (records := saved_model / "assets.extra/tf_serving_warmup_requests").parent.mkdir()
+
+    def load_with(name):
+        with tf.io.TFRecordWriter(str(records)) as writer:
+            request = {"inputs": {name: tf.make_tensor_proto([[1.0]])}}
+            writer.write(log.PredictionLog(predict_log={"request": request}).SerializeToString())
+        return load(tmp_path / "half", "base path")
+
+    assert load_with("x").servable.methods.keys() == {"serving_default", "pair", "echo", "total"}
+    with pytest.raises(ModelError, match=r"warm-up request fails\. Unknown input 'z'"):
+        load_with("z")
+    records.write_bytes(records.read_bytes()[:-3])
+    with pytest.raises(ModelError, match="is damaged"):
+        load(tmp_path / "half", "base path")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('value: "middle" } }\n}', 'value: "other" } }\n}', "takes 'middle', which nothing before it gives"),
+        ('key: "x"', 'key: "z"', "has the keys 'z', but that model takes 'x'"),
+        ('"first" data_type: TYPE_FP32', '"first" data_type: TYPE_INT32', "'first' has type int32"),
+        ('value: "last"', 'value: "lost"', "No step gives the output 'last'"),
+    ],
+)
+def test_a_faulty_ensemble_is_refused_by_name(model_files, tmp_path, old, new, words):
+    members = {name: Entry({1: load(model_files / "repository" / name).servable}) for name in ("add", "plus")}
+    (tmp_path / "config.pbtxt").write_text(models.ENSEMBLE.replace(old, new))
+    with pytest.raises(ModelError, match=words):
+        assemble(0, sources(tmp_path)[0], Catalog(members))
+
+
+def test_the_cache_goes_by_content(tmp_path, monkeypatch):
+    opened, real_load = [], graphkiln.load
+    monkeypatch.setattr(
+        graphkiln, "load", lambda path, **rest: opened.append(path.suffix) or real_load(path, **rest), False
+    )
+
+    def answer(path):
+        opened.clear()
+        engine = load_engine(path, {"device": "cpu"}, lambda engine: engine, tmp_path / "cache")
+        return engine.run({"x": [[0, 0]]})["y"][0, 0], opened.copy()
+
+    one, copy, two = (
+        models.write_plus(tmp_path, name, offset) for name, offset in [("one", 1), ("copy", 1), ("two", 2)]
+    )
+    assert answer(one) == (1, [".graphdef"])
+    assert answer(copy) == (1, [".engine"])
+    [entry] = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert answer(one) == (1, [".engine", ".graphdef"])
+    one.write_bytes(two.read_bytes())
+    assert answer(one) == (2, [".graphdef"])
+
+
+REFUSED_CONFIGS = {
+    **dict.fromkeys(["simple_sequence", "simple_dyna_sequence"], "sequence_batching"),
+    **dict.fromkeys(["invalid_control_kind_end_multiple", "invalid_control_tensor_no_value"], "sequence_batching"),
+    "invalid_default_priority_level0": "default_priority_level",
+    "invalid_preserve_ordering0": "preserve_ordering",
+    "invalid_priority_level0": "priority_queue_policy",
+}
+
+
+@needs_shared
+@pytest.mark.parametrize("folder", sorted(CONFIGS.glob("triton/*")), ids=lambda folder: folder.name)
+def test_public_triton_configs(folder):
+    if folder.name in REFUSED_CONFIGS:
+        with pytest.raises(ModelError, match=REFUSED_CONFIGS[folder.name]):
+            read_config(folder)
+    else:
+        assert gpu_precision(read_config(folder)) == ("fp16" if folder.name.startswith("automl") else "auto")
+
+
+@needs_shared
+def test_public_tensorflow_serving_configs():
+    folder = CONFIGS / "tf_serving"
+    homes = models_config.configured_homes(Settings(model_config_file=folder / "good_model_config.txt"))
+    assert [home.name for home in homes] == ["half_plus_two", "half_plus_three"]
+    with pytest.raises(ModelError, match=r"Cannot parse .*bad_model_config"):
+        models_config.configured_homes(Settings(model_config_file=folder / "bad_model_config.txt"))
+    for name, size in [("batching_config.txt", 128), ("batching_parameters.txt", 10_000)]:
+        assert read_message(folder / name, models_config.serving.BatchingParameters()).max_batch_size.value == size
+    settings = Settings(monitoring_config_file=folder / "monitoring_config.txt")
+    assert "/monitoring/prometheus/metrics" in models_config.metrics_paths(settings)
+
+
+def test_batching_parameters_set_the_largest_batch(model_files, tmp_path):
+    (tmp_path / "batching").write_text("max_batch_size { value: 7 } allowed_batch_sizes: [1, 7]")
+    settings = Settings(load_options={"device": "cpu"}, batching_parameters_file=tmp_path / "batching")
+    assert load(model_files / "half", "base path", settings).servable.interface.max_batch_size == 7
+
+
+@pytest.mark.parametrize("fields", ['base_path: "s3://bucket/a"', 'base_path: "/a" logging_config {}'])
+def test_what_we_lack_in_a_list_of_models_is_refused(tmp_path, fields):
+    (tmp_path / "list").write_text(f'model_config_list {{ config {{ name: "a" {fields} }} }}')
+    with pytest.raises(UnsupportedError, match=re.escape("'a'")):
+        models_config.configured_homes(Settings(model_config_file=tmp_path / "list"))
