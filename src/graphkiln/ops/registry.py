@@ -19,7 +19,8 @@ from graphkiln.ir.values import HOST
 from graphkiln.tfgraph import Node
 
 IMPLIED_BY_INPUTS = frozenset(
-    "TI Tindex Tk Tlabels Tnumsegments Tseed Tsegmentids Tshift index_type shape_type "
+    "T1 T2 TArgs T_threshold Tfilter Tinput num_args num_params num_params_biases num_params_weights "
+    "R S TI Tindex Tk Tlabels Tnumsegments Tseed Tsegmentids Tshift index_type shape_type "
     "Index N SrcT T Ta Taxis Tb Tblock_shape Tcrops Tidx Tin Tindices Tlen Tmultiples Tpaddings Tparams Tperm Tshape "
     "Tdim U dtype".split()
 )
@@ -72,14 +73,22 @@ class Lowering:
 
     def __call__(self, op: Op, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         op.node, op.origin = node, node.name
-        results = self.function(op, *inputs, **self._keywords(node))
+        function = FOR_COMPLEX[node.op] if node.op in FOR_COMPLEX and _is_complex(node, inputs) else self.function
+        results = function(op, *inputs, **self._keywords(node))
         return results if isinstance(results, list | tuple) else [] if results is None else [results]
 
     def _keywords(self, node: Node) -> dict[str, Any]:
         return {name: value for name, value in node.attrs.items() if name in self.attributes}
 
 
+def _is_complex(node: Node, inputs: Sequence[Value]) -> bool:
+    names = [value.dtype.name.lower() for value in inputs if value.dtype is not None]
+    return any("complex" in name for name in (*names, str(node.attrs.get("DstT"))))
+
+
 LOWERINGS: dict[str, Lowering] = {}
+FOR_COMPLEX: dict[str, Callable[..., Any]] = {}
+"""What takes the place of an op's lowering where its operands are complex."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -89,6 +98,14 @@ def lowers(*op_types: str) -> Callable[[Function], Function]:
         for op_type in op_types:
             assert op_type not in LOWERINGS, f"{op_type} is lowered twice"
             LOWERINGS[op_type] = Lowering(function)
+        return function
+
+    return register
+
+
+def lowers_complex(*op_types: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        FOR_COMPLEX.update(dict.fromkeys(op_types, function))
         return function
 
     return register
