@@ -5,15 +5,17 @@ writes the next node can ask for shapes and values, and no later pass has to fin
 earlier one is not added again.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import groups, sizes
+from graphkiln.ir.bodies import CONTROL
 from graphkiln.ir.effects import has_effect
 from graphkiln.ir.folding import fold
 from graphkiln.ir.inference import TypeAndShape, generic_form, infer, schema_of
@@ -44,7 +46,9 @@ class Builder:
     def __init__(self, graph: Graph | None = None, *, may_grow: bool = False) -> None:
         """Start a graph, or edit the one given."""
         self.graph = (
-            Graph([], [], nodes=[], name="graph", opset_imports={"": OPSET, HOST: 1}) if graph is None else graph
+            Graph([], [], nodes=[], name="graph", opset_imports={"": OPSET, HOST: 1, CONTROL: 1})
+            if graph is None
+            else graph
         )
         self.may_grow = may_grow
         """Whether to fold constants even where the result is larger than its operands."""
@@ -54,6 +58,10 @@ class Builder:
         """New nodes go before this one, or else at the end."""
         self.written: list[Node] = []
         """The nodes that were put `before` another."""
+        self.outer: Builder | None = None
+        """For the body of a branch or loop, what writes the graph around it."""
+        self.captured: dict[Value, Value] = {}
+        """The input of a body that stands for each value from around it."""
         # In a graph that is being edited, an earlier twin may have changed or gone.
         self._twins: dict[Hashable, Sequence[Value]] | None = {} if graph is None else None
 
@@ -65,6 +73,30 @@ class Builder:
     def input(self, dtype: np.dtype, shape: Iterable[Dim | None] | None) -> Value:
         self.graph.inputs.append(value := new_value(dtype, shape))
         return value
+
+    def nested(self) -> Self:
+        """A builder for a body. It may use any value of this one's, which then becomes an input of the body."""
+        inner = copy.copy(self)
+        Builder.__init__(inner, may_grow=self.may_grow)
+        inner.outer, inner.origin = self, self.origin
+        return inner
+
+    def capture(self, value: Value) -> Value:
+        """`value` as this graph knows it."""
+        if self.outer is None or value.graph is self.graph or value.const_value is not None:
+            return value
+        value = self.outer.capture(value)
+        if value not in self.captured:
+            sizes.sizes_of(value)  # so that both get the same symbols
+            self.captured[value] = self.input(dtype_of(value), shape_of(value))
+            self.captured[value].meta.update(value.meta)
+        return self.captured[value]
+
+    def source_of(self, value: Value) -> Value | None:
+        """The value from around this body that `value` is or stands for."""
+        if value.graph is not self.graph:
+            return value
+        return next((outer for outer, parameter in self.captured.items() if parameter is value), None)
 
     def constant(self, value: Any, dtype: Any = None) -> Value:
         return new_constant(np.asarray(value, dtype))
@@ -95,7 +127,9 @@ class Builder:
         domain: str = "",
     ) -> Sequence[Value]:
         """Add a node. One whose output `types` are given is added just as it is."""
-        values = _as_values(op_type, inputs) if not domain else list(inputs)
+        values = as_values(op_type, inputs) if not domain else list(inputs)
+        if self.outer is not None:
+            values = [value and self.capture(value) for value in values]
         if not domain and not types and (wide := self.widened(op_type, values, attrs, outputs, allowed_by_onnx)):
             return wide
         results = [new_value(*each) for each in types or [(None, None)] * outputs]
@@ -187,7 +221,7 @@ def _formal_types(op_type: str) -> list[str]:
     return [formal.type_str for formal in schema_of(op_type).inputs]
 
 
-def _as_values(op_type: str, inputs: Sequence[Operand]) -> list[Value | None]:
+def as_values(op_type: str, inputs: Sequence[Operand]) -> list[Value | None]:
     """Python's numbers and lists take the type of the operands that ONNX requires them to match."""
     formals = _formal_types(op_type)
     kinds = [formals[min(index, len(formals) - 1)] for index in range(len(inputs))]

@@ -1,6 +1,7 @@
 """Compute a node whose inputs are all constants."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,8 +11,10 @@ import onnxruntime
 from onnx_ir import Node
 
 from graphkiln.ir import groups, sessions
+from graphkiln.ir.evaluation import IN_NUMPY
 from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import IR_VERSION, OPSET, attributes, constant_of, dtype_of, operands, static_shape
+from graphkiln.ir.widening import stand_ins
 from graphkiln.signature import STRING
 
 _ALWAYS_WORTH_FOLDING = 4096  # bytes
@@ -33,17 +36,35 @@ def fold(node: Node, form: bytes, *, may_grow: bool) -> Sequence[np.ndarray] | N
     if node.op_type in groups.RESHAPES and shapes[0] is not None and math.prod(shapes[0]) == arrays[0].size:
         return [arrays[0].reshape(shapes[0])]
 
+    if node.op_type == "TopK" and not arrays[0].size:  # it would kill the process
+        return None
+
     size = sum(math.prod(shape or ()) * dtype_of(out).itemsize for out, shape in zip(node.outputs, shapes, strict=True))
     grows = size > max(_ALWAYS_WORTH_FOLDING, sum(array.nbytes for array in arrays))
     if grows and not may_grow:
         return None
     if any(array.dtype == STRING for array in arrays):
         return _computed_on_strings(node, form, arrays)
-    session = _session(form, tuple(int(value.dtype or 0) for value in operands(node)))
     try:
-        return session and sessions.run(session, arrays)
-    except sessions.FAILURES:
+        with np.errstate(all="ignore"):
+            results = _computed(node, form, arrays)
+            return results and [
+                np.asarray(array).astype(dtype_of(out), copy=False)
+                for out, array in zip(node.outputs, results, strict=True)
+            ]
+    except (ValueError, *sessions.FAILURES):
         return None  # it may lie on a path that is never taken; if not, it fails at run time with its name
+
+
+def _computed(node: Node, form: bytes, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray] | None:
+    if node.op_type in IN_NUMPY:
+        present = list(itertools.dropwhile(lambda value: value is None, reversed(node.inputs)))[::-1]
+        return [IN_NUMPY[node.op_type](*map(constant_of, present), **attributes(node))]
+    given = tuple(value and value.dtype for value in node.inputs)
+    casts = stand_ins(node.op_type, given, len(node.outputs), sessions.kernel_types)
+    types = tuple(wider or dtype for dtype, wider in zip(given, casts[0] if casts else given, strict=True) if dtype)
+    session = _session(form, types)
+    return session and sessions.run(session, [np.asarray(a, t.numpy()) for a, t in zip(arrays, types, strict=True)])
 
 
 def _computed_on_strings(node: Node, form: bytes, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray] | None:

@@ -1,6 +1,7 @@
 """The types and shapes of a node's outputs, by ONNX's own rules."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -66,7 +67,15 @@ def _infer(form: bytes, inputs: tuple[_Operand | None, ...]) -> Sequence[TypeAnd
                 data[name] = onnx.TensorProto(data_type=element, dims=shape, raw_data=content)  # type: ignore[arg-type]
     opsets = [onnx.helper.make_opsetid("", OPSET)]
     inferred = onnx.shape_inference.infer_node_outputs(schema_of(node.op_type), node, types, data, None, opsets)
-    return [_read_type(inferred[name].tensor_type) for name in node.output]
+    results = [_read_type(inferred[name].tensor_type) for name in node.output]
+    if node.op_type == "Reshape" and inputs[0] and len({_count(inputs[0][1]), _count(results[0][1])} - {None}) > 1:
+        raise onnx.shape_inference.InferenceError(f"it cannot have the shape {shape_text(results[0][1])}")
+    return results
+
+
+def _count(shape: Sequence[Dim | None] | None) -> int | None:
+    sizes = [size for size in shape or () if isinstance(size, int)]
+    return math.prod(sizes) if shape is not None and len(sizes) == len(shape) else None
 
 
 def _read_type(proto: onnx.TypeProto.Tensor) -> TypeAndShape:

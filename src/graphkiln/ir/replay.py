@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.errors import ModelError
+from graphkiln.ir.bodies import CONTROL, IF, bodies, carried_count, no_rows
 from graphkiln.ir.builder import Builder
-from graphkiln.ir.effects import ASSERT
+from graphkiln.ir.control import branch, loop, loop_body
+from graphkiln.ir.effects import ASSERT, require
 from graphkiln.ir.values import Dim, attributes, constant_of, dtype_of, new_constant, origin, shape_of
 
 Visitor = Callable[[Builder, Node, list[Value | None]], Sequence[Value]]
@@ -19,8 +22,10 @@ Known = Iterable[Dim | None] | np.ndarray | None
 
 
 def copy_node(op: Builder, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
-    if node.op_type == ASSERT and (condition := constant_of(inputs[0])) is not None and condition.all():
-        return [op.constant(True)]
+    if node.domain == CONTROL:
+        return _copy_control(op, node, *filter(None, inputs))
+    if node.op_type == ASSERT:
+        return [require(op, *filter(None, inputs), **attributes(node))]
     if node.domain:
         return copy_as_typed(op, node, inputs)
     return op.emit(node.op_type, inputs, attributes(node), outputs=len(node.outputs))
@@ -30,6 +35,38 @@ def copy_as_typed(op: Builder, node: Node, inputs: Sequence[Value | None]) -> Se
     """Keeps the types and shapes that the node has, and folds nothing."""
     types = [(dtype_of(value), shape_of(value)) for value in node.outputs]
     return op.emit(node.op_type, inputs, attributes(node), types=types, domain=node.domain)
+
+
+def copy_with_bodies(
+    op: Builder, node: Node, inputs: Sequence[Value | None], change: Callable[[Graph], Graph]
+) -> Sequence[Value]:
+    """Takes a pass into the bodies of a branch or loop. `change` must keep the types of their inputs and outputs."""
+    attrs = attributes(node) | {name: change(body) for name, body in bodies(node).items()}
+    types = [(dtype_of(value), shape_of(value)) for value in node.outputs]
+    return op.emit(node.op_type, inputs, attrs, types=types, domain=node.domain)
+
+
+def _copy_control(op: Builder, node: Node, condition: Value, *inputs: Value) -> Sequence[Value]:
+    """Shapes and constants reach the bodies, and a branch whose predicate is now known is gone."""
+    graphs = bodies(node)
+
+    def inline(name: str, inner: Builder, arguments: Sequence[Value] = inputs) -> list[Value]:
+        copies = dict(zip(graphs[name].inputs, map(inner.capture, arguments), strict=True))
+        replay(inner, graphs[name], copies)
+        return [copies[value] for value in graphs[name].outputs]
+
+    if node.op_type == IF:
+        return branch(op, condition, partial(inline, "then_branch"), partial(inline, "else_branch"))
+    carried = carried_count(node)
+    if (go := constant_of(condition)) is not None and not go:
+        return [*inputs[:carried], *(op.constant(no_rows(value)) for value in node.outputs[carried:])]
+
+    def step(inner: Builder, current: Sequence[Value]) -> tuple[Value, Sequence[Value], Sequence[Value]]:
+        go, *results = inline("body", inner, [*current, *inputs[carried:]])
+        return go, results[:carried], results[carried:]
+
+    finals, stacks = loop(op, condition, loop_body(op, inputs[:carried], step))
+    return [*finals, *stacks]
 
 
 def replay(op: Builder, nodes: Iterable[Node], copies: dict[Value, Value], visit: Visitor = copy_node) -> None:
@@ -71,4 +108,6 @@ def _blamed_on(node: Node) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
+        if node.domain == CONTROL:
+            raise  # a node within it has the blame
         raise type(error)(f"Node {origin(node)!r} fails: {error}.") from None

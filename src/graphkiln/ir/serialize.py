@@ -7,6 +7,7 @@ import onnx
 import onnx_ir
 from onnx_ir import Graph, Value
 
+from graphkiln.ir.bodies import bodies
 from graphkiln.ir.values import IR_VERSION, constant_of, fresh_name, new_constant, operands
 from graphkiln.signature import STRING
 
@@ -35,14 +36,20 @@ def from_proto(proto: onnx.ModelProto, read_weight: Callable[[str], memoryview])
     graph = onnx_ir.serde.deserialize_model(proto).graph
     for name, array in arrays.items():
         graph.initializers.pop(name).replace_all_uses_with(new_constant(array))
-    # Names are unique within a process, so those from another one must go.
+    _rename(graph)
+    return graph
+
+
+def _rename(graph: Graph) -> None:
+    """Names are unique within a process, so those from another one must go."""
     for value in graph.inputs:
         value.name = fresh_name("v")
     for node in graph:
         node.name = fresh_name("node")
         for value in node.outputs:
             value.name = fresh_name("v")
-    return graph
+        for body in bodies(node).values():
+            _rename(body)
 
 
 def _constants(graph: Graph) -> list[Value]:

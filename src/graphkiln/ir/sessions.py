@@ -1,10 +1,12 @@
 """Calls into ONNX Runtime, which both folds constants and is the CPU back end."""
 
+import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -34,6 +36,8 @@ def kernel_types(op_type: str) -> Mapping[str, Collection[str]]:
     for kernel in _kernels().get(op_type, ()):
         for variable, names in kernel.type_constraints.items():
             types[variable].update(names)
+    if op_type.startswith("Scatter"):  # these are listed, but cannot add
+        types["T"] -= {"tensor(float16)", "tensor(bfloat16)"}
     return dict(types)
 
 
@@ -65,5 +69,24 @@ def open_session(model: onnx.ModelProto, options: onnxruntime.SessionOptions) ->
 
 
 def run(session: onnxruntime.InferenceSession, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    inputs = zip(session.get_inputs(), arrays, strict=True)
-    return session.run(None, {entry.name: np.require(array, requirements="CA") for entry, array in inputs})
+    inputs = dict(zip((entry.name for entry in session.get_inputs()), arrays, strict=True))
+    gives_bfloat16 = any(entry.type == "tensor(bfloat16)" for entry in session.get_outputs())
+    if gives_bfloat16 or any(array.dtype == ml_dtypes.bfloat16 for array in arrays):
+        values = session.run_with_ort_values(None, {name: to_value(array) for name, array in inputs.items()})
+        return [_to_array(value) for value in values]
+    return session.run(None, {name: np.require(array, requirements="CA") for name, array in inputs.items()})
+
+
+def to_value(array: np.ndarray) -> onnxruntime.OrtValue:
+    """ONNX Runtime does not know NumPy's bfloat16, which therefore travels as bits."""
+    array = np.require(array, requirements="CA")
+    if array.dtype == ml_dtypes.bfloat16:
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
+    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+
+
+def _to_array(value: onnxruntime.OrtValue) -> np.ndarray:
+    if value.element_type() != onnx.TensorProto.BFLOAT16:
+        return value.numpy().copy()
+    bits = bytearray(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()))
+    return np.frombuffer(bits, ml_dtypes.bfloat16).reshape(value.shape())

@@ -83,6 +83,12 @@ def static_shape(value: Value) -> tuple[int, ...] | None:
     return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
 
 
+def may_agree(first: Sequence[Dim | None], second: Sequence[Dim | None]) -> bool:
+    """Whether two shapes can turn out to be the same."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+
+
 def spec_of(value: Value) -> TensorSpec:
     shape = shape_of(value)
     return TensorSpec(dtype_of(value), shape and tuple(dim if isinstance(dim, int) else None for dim in shape))

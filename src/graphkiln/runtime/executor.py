@@ -1,33 +1,102 @@
 """Run a plan's segments in order. One executor serves every back end."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-from onnx_ir import Graph
+from onnx_ir import Graph, Node, Value
 
+from graphkiln.errors import InputError
+from graphkiln.ir.bodies import IF
+from graphkiln.ir.effects import has_effect, only_checks
+from graphkiln.ir.replay import cut
+from graphkiln.ir.values import constant_of, operands
 from graphkiln.runtime.backend import Accelerator, Runner
 from graphkiln.runtime.cpu import CpuRunner
 from graphkiln.runtime.host import HostRunner
+from graphkiln.runtime.host.checks import CheckError
 from graphkiln.runtime.placement import CPU, PYTHON
-from graphkiln.runtime.plan import Segment, make_plan
+from graphkiln.runtime.plan import Plan, Segment, make_plan
+from graphkiln.runtime.steps import BranchRunner, LoopRunner
 
 
 class Executor:
-    def __init__(self, graph: Graph, accelerator: Accelerator | None) -> None:
+    def __init__(self, graph: Graph, accelerator: Accelerator | None, plan: Plan | None = None) -> None:
         self.accelerator = accelerator
-        self.plan = make_plan(graph, accelerator)
+        self.plan = plan or make_plan(graph, accelerator)
         self.runners = [self._runner(segment) for segment in self.plan.segments]
+        results = self.plan.results
+        self._constants = {value: array for value in results if (array := constant_of(value)) is not None}
+        # The caller owns each output, so none may be an input, a constant or another output.
+        self._copied = [value.producer() is None or value in results[:index] for index, value in enumerate(results)]
+        self._checks = _Checks(self.plan)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        values = dict(zip(self.plan.graph.inputs, arrays, strict=True))
+        try:
+            return self.run_segments(arrays)
+        except CheckError:
+            raise
+        except InputError:
+            self._checks.raise_first_failure(arrays)
+            raise
+
+    def run_segments(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        values = self._constants | dict(zip(self.plan.graph.inputs, arrays, strict=True))
         for segment, runner in zip(self.plan.segments, self.runners, strict=True):
             values.update(zip(segment.outputs, runner([values[each] for each in segment.inputs]), strict=True))
-        return [values[each] for each in self.plan.graph.outputs]
+        results = map(values.__getitem__, self.plan.results)
+        return [array.copy() if copied else array for array, copied in zip(results, self._copied, strict=True)]
 
     def _runner(self, segment: Segment) -> Runner:
+        if segment.bodies:
+            bodies = {name: Executor(plan.graph, self.accelerator, plan) for name, plan in segment.bodies.items()}
+            return (BranchRunner if segment.nodes[0].op_type == IF else LoopRunner)(segment, **bodies)
         if segment.where == CPU:
             return CpuRunner(segment.graph)
         if segment.where == PYTHON:
             return HostRunner(segment.graph)
         assert self.accelerator is not None
         return self.accelerator.runner(segment.graph)
+
+
+class _Checks:
+    """Checks run late, so as not to cut the work in pieces, and a node that one of them guards may fail first.
+
+    The check's message is the better one. So after a failure, the checks are run with no more than they need.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._graph = plan.graph
+        self._nodes = _repeatable_checks(plan.graph)
+        self._executor = functools.lru_cache(maxsize=2)(self._executor_of_first)
+
+    def raise_first_failure(self, arrays: Sequence[np.ndarray]) -> None:
+        passing, failing = 0, len(self._nodes) + 1
+        count = len(self._nodes)
+        while count > passing:  # by halves, since a later check may itself need a node that an earlier one guards
+            try:
+                self._executor(count).run_segments(arrays)
+                passing = count
+            except CheckError as error:
+                raise error from None
+            except InputError:
+                failing = count
+            count = (passing + failing) // 2
+
+    def _executor_of_first(self, count: int) -> Executor:
+        needed: set[Node | None] = set(self._nodes[:count])
+        for node in reversed(self._graph):
+            if node in needed:
+                needed.update(map(Value.producer, operands(node)))
+        return Executor(cut((node for node in self._graph if node in needed), self._graph.inputs, []), None)
+
+
+def _repeatable_checks(graph: Graph) -> list[Node]:
+    """Those that need no node with a lasting effect."""
+    if not any(map(only_checks, graph)):
+        return []
+    lasting: set[Node] = set()
+    for node in graph:
+        if (has_effect(node) and not only_checks(node)) or any(each.producer() in lasting for each in operands(node)):
+            lasting.add(node)
+    return [node for node in graph if only_checks(node) and node not in lasting]

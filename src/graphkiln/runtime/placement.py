@@ -1,15 +1,23 @@
-"""Decide where each node runs, and why."""
+"""Decide where each node can run, and say why of each that is not on the accelerator."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import groups
-from graphkiln.ir.values import HOST, constant_of, operands, optional_operand, shape_of
+from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count
+from graphkiln.ir.effects import ASSERT
+from graphkiln.ir.values import HOST, constant_of, dtype_of, operands, optional_operand, shape_of
 from graphkiln.runtime.backend import Accelerator
+from graphkiln.signature import STRING
 
 CPU = "cpu"
 PYTHON = "host"
+
+# A product with a smaller matrix is done on the CPU sooner than its data can reach the GPU and come back.
+_SMALLEST_MATRIX_IN_LOOP = 2**20  # elements
 
 
 @dataclass(frozen=True)
@@ -20,31 +28,53 @@ class Placement:
     """For a node that is not on the fastest device at hand."""
 
 
-def place(graph: Graph, accelerator: Accelerator | None) -> dict[Node, Placement]:
-    placements = {}
-    sizes: set[Value] = set()  # these follow from the shapes of the inputs alone
-    erratic: set[Value] = set()  # the shapes of these change with the data, so kernels built for one are not used again
-    for node in graph:
-        inputs = operands(node)
-        if node.domain == HOST:
-            placement = Placement(PYTHON, "it runs in Python")
-        elif accelerator is None:
-            placement = Placement(CPU)
-        elif any(value not in sizes and constant_of(value) is None for value in geometry_operands(node)):
-            placement = Placement(CPU, "the shape of its result depends on the data")
-        elif node.op_type not in groups.HEAVY and erratic.intersection(inputs):
-            placement = Placement(CPU, "the shape of its input depends on the data")
-        elif _computes_sizes(node, sizes):
-            placement = Placement(accelerator.name)  # it is worked out when kernels are built for a shape
-            sizes.update(node.outputs)
-        elif objection := accelerator.objection(node):
-            placement = Placement(CPU, objection)
-        else:
-            placement = Placement(accelerator.name)
-        placements[node] = placement
-        if placement.why and (placement.where == PYTHON or erratic.intersection(inputs) or _sized_by_data(node)):
-            erratic.update(value for value in node.outputs if _has_free_inner_size(value))
-    return placements
+HOST_OP = Placement(PYTHON, "this op runs only in Python; to do without it, cut the model with --inputs or --outputs")
+CHECK = Placement(PYTHON, "it checks the data, in Python; a check of shapes goes away if --shape fixes them")
+LIST_OP = Placement(
+    PYTHON,
+    "its list is kept in Python; a list is one tensor if it holds numbers of one shape and is written all at once, "
+    "or once in each round of a loop that does not read it",
+)
+HOST_BODY = Placement(PYTHON, "its body has ops that run in Python, so Python steps through it; see those ops")
+HEAVY_BODY = Placement(
+    PYTHON, "Python steps through it so that its heavy layers can run on the GPU; no change is needed"
+)
+LIGHT_BODY = Placement(
+    CPU, "it is a branch or loop with no layer worth a trip to the GPU; unrolled, it would join the work around it"
+)
+SIZED_BY_DATA = Placement(
+    CPU, "the shape of its result depends on the data, and GPU kernels are built for a shape; give it constant sizes"
+)
+ERRATIC_INPUT = Placement(
+    CPU, "the shape of its input changes with the data; pad or resize to a fixed shape earlier in the model"
+)
+STRINGS = Placement(CPU, "it works on strings, which a GPU does not hold; feed numbers instead with --inputs")
+ROW_OF_CAPTURED = Placement(
+    CPU, "it picks one round's rows, which saves copying the whole tensor to the GPU each round; no change is needed"
+)
+TOO_LIGHT = Placement(CPU, "it is too little work to be worth a copy to the GPU and back; no change is needed")
+
+
+@dataclass
+class Survey:
+    """What is found out about one graph: the whole, or the body of a branch or loop."""
+
+    graph: Graph
+    is_repeated: bool = False
+    """Whether it lies within a loop."""
+    placements: dict[Node, Placement] = field(default_factory=dict)
+    heavy: set[Node] = field(default_factory=set)
+    """The layers on the accelerator that make a trip there worth while."""
+    sizes: set[Value] = field(default_factory=set)
+    """The values that follow from shapes alone."""
+    erratic: dict[Value, frozenset[Value]] = field(default_factory=dict)
+    """The values whose shapes change with the data, each with those where that starts."""
+    steps: dict[Node, dict[str, "Survey"]] = field(default_factory=dict)
+    """The bodies of each branch and loop that Python steps through."""
+
+
+def survey(graph: Graph, accelerator: Accelerator | None) -> Survey:
+    return _Surveyor(Survey(graph), accelerator).run()
 
 
 def geometry_operands(node: Node) -> list[Value]:
@@ -53,22 +83,120 @@ def geometry_operands(node: Node) -> list[Value]:
     return [value for index in indices if (value := optional_operand(node, index)) is not None]
 
 
-def _computes_sizes(node: Node, sizes: set[Value]) -> bool:
-    inputs = operands(node)
-    if any(value.dtype is None or value.dtype.is_string() for value in (*inputs, *node.outputs)):
-        return False
-    if node.op_type in ("Shape", "Size"):
-        return True
-    plain = node.op_type not in groups.RANDOM and not any(
-        each.is_ref() or "GRAPH" in each.type.name for each in node.attributes.values()
-    )
-    return plain and all(value in sizes or constant_of(value) is not None for value in inputs)
+def reads_only_shape(node: Node) -> bool:
+    return not node.domain and node.op_type in ("Shape", "Size")
 
 
-def _sized_by_data(node: Node) -> bool:
-    return bool(geometry_operands(node)) or node.op_type in ("Compress", "If", "Loop", "NonZero", "Unique")
+class _Surveyor:
+    def __init__(self, found: Survey, accelerator: Accelerator | None) -> None:
+        self._found, self._accelerator = found, accelerator
+        steady = (value for value in found.graph.inputs if value not in found.erratic)
+        self._steady_sizes = {size for value in steady for size in shape_of(value) or ()}
+        self._accepted: set[Value] = set()  # erratic, but a heavy layer has kernels built for each shape anyway
+        self._folded = _feeding_geometry(found.graph)  # the accelerator works these out as it builds kernels
+
+    def run(self) -> Survey:
+        for node in self._found.graph:
+            self._found.placements[node] = self._place(node)
+            if self._accelerator is not None:
+                self._follow_shapes(node, self._accelerator)
+        return self._found
+
+    def _place(self, node: Node) -> Placement:
+        if node.domain == HOST:
+            return CHECK if node.op_type == ASSERT else LIST_OP if node.op_type.startswith("List") else HOST_OP
+        if node.domain == CONTROL:
+            return self._place_control(node)
+        if self._accelerator is None:
+            return Placement(CPU)
+        if not all(map(self._is_size, geometry_operands(node))):
+            return SIZED_BY_DATA
+        if self._unsteady(operands(node)) and (self._found.is_repeated or node.op_type not in groups.HEAVY):
+            return ERRATIC_INPUT
+        if any(dtype_of(value) == STRING for value in (*operands(node), *node.outputs)):
+            return STRINGS
+        if self._found.is_repeated and node.op_type.startswith("Gather") and operands(node)[0].is_graph_input():
+            return ROW_OF_CAPTURED
+        if self._computes_sizes(node) and (node in self._folded or self._is_foldable(node)):
+            self._folded.add(node)
+        elif objection := self._accelerator.objection(node):
+            return Placement(CPU, objection)
+        elif self._is_heavy(node):
+            self._found.heavy.add(node)
+            self._accepted |= self._unsteady(operands(node))
+        return Placement(self._accelerator.name)
+
+    def _place_control(self, node: Node) -> Placement:
+        inner = {name: self._survey_body(node, body) for name, body in bodies(node).items()}
+        within = [placement for each in inner.values() for placement in each.placements.values()]
+        has_complex = any(dtype_of(value).kind == "c" for value in (*operands(node), *node.outputs))
+        if has_complex or any(each.where == PYTHON and each != HEAVY_BODY for each in within):
+            placement = HOST_BODY
+        elif HEAVY_BODY in within or any(each.heavy for each in inner.values()):
+            placement = HEAVY_BODY
+        else:
+            return LIGHT_BODY if self._accelerator else Placement(CPU)
+        self._found.steps[node] = inner
+        return placement
+
+    def _survey_body(self, node: Node, body: Graph) -> Survey:
+        found = Survey(body, self._found.is_repeated or node.op_type == LOOP)
+        carried = carried_count(node) if node.op_type == LOOP else 0
+        for index, (outer, inner) in enumerate(zip(operands(node)[1:], body.inputs, strict=True)):
+            if self._unsteady([outer]) or (index < carried and shape_of(inner) != shape_of(outer)):
+                found.erratic[inner] = frozenset([inner])
+            elif index >= carried and self._is_size(outer):
+                found.sizes.add(inner)
+        return _Surveyor(found, self._accelerator).run()
+
+    def _follow_shapes(self, node: Node, accelerator: Accelerator) -> None:
+        placement, causes = self._found.placements[node], self._unsteady(operands(node))
+        if self._computes_sizes(node) and not causes:
+            self._found.sizes.update(node.outputs)
+        elif placement.where != accelerator.name:
+            is_cause = placement == SIZED_BY_DATA or node.domain or node.op_type in ("Compress", "NonZero", "Unique")
+            for value in filter(self._has_new_inner_size, node.outputs):
+                if is_cause or causes:
+                    self._found.erratic[value] = frozenset({value, *causes} if is_cause else causes)
+
+    def _unsteady(self, values: Iterable[Value]) -> set[Value]:
+        return {cause for value in values for cause in self._found.erratic.get(value, ())} - self._accepted
+
+    def _has_new_inner_size(self, value: Value) -> bool:
+        """A free first size is a batch, for which there are buckets."""
+        shape = shape_of(value)
+        return shape is None or not all(isinstance(size, int) or size in self._steady_sizes for size in shape[1:])
+
+    def _is_size(self, value: Value) -> bool:
+        return value in self._found.sizes or constant_of(value) is not None
+
+    def _computes_sizes(self, node: Node) -> bool:
+        if node.domain or node.op_type in groups.RANDOM:
+            return False
+        return reads_only_shape(node) or all(map(self._is_size, operands(node)))
+
+    def _is_foldable(self, node: Node) -> bool:
+        """Not if a size comes from the CPU, as that of a tensor of strings does."""
+        sources = (value.producer() for value in operands(node) if constant_of(value) is None)
+        return reads_only_shape(node) or all(
+            source in self._folded and self._found.placements[source].where != CPU for source in sources
+        )
+
+    def _is_heavy(self, node: Node) -> bool:
+        if node.op_type not in groups.HEAVY:
+            return False
+        if node.op_type in groups.CONVOLUTIONS or not self._found.is_repeated:
+            return True
+        return max(_known_elements(shape_of(value) or ()) for value in operands(node)) >= _SMALLEST_MATRIX_IN_LOOP
 
 
-def _has_free_inner_size(value: Value) -> bool:
-    shape = shape_of(value)
-    return shape is None or not all(isinstance(size, int) for size in shape[1:])
+def _known_elements(shape: Sequence[int | str]) -> int:
+    return math.prod(size for size in shape if isinstance(size, int))
+
+
+def _feeding_geometry(graph: Graph) -> set[Node]:
+    found: set[Node | None] = set()
+    for node in reversed(graph):
+        values = operands(node) if node in found and not reads_only_shape(node) else geometry_operands(node)
+        found.update(value.producer() for value in values)
+    return set(filter(None, found))

@@ -1,15 +1,16 @@
-"""Group nodes into as few segments as their placements allow."""
+"""Cut a graph into segments, each of which runs in one place."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 
 from onnx_ir import Graph, Node, Value
 
-from graphkiln.ir import groups
 from graphkiln.ir.replay import cut
 from graphkiln.ir.values import constant_of, operands
 from graphkiln.runtime.backend import Accelerator
-from graphkiln.runtime.placement import CPU, PYTHON, Placement, place
+from graphkiln.runtime.placement import CPU, PYTHON, Placement, Survey, survey
+from graphkiln.runtime.stages import staged
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Segment:
     inputs: list[Value]
     """The values of the whole graph that the segment's inputs stand for."""
     outputs: list[Value]
+    nodes: list[Node]
+    """The nodes of the whole graph that it runs. A light one may be in several segments."""
+    bodies: Mapping[str, "Plan"] = field(default_factory=dict)
+    """If it is one branch or loop that Python steps through, a plan for each body."""
 
 
 @dataclass(frozen=True)
@@ -26,43 +31,69 @@ class Plan:
     graph: Graph
     segments: list[Segment]
     placements: dict[Node, Placement]
+    results: list[Value]
+    """What gives each of the graph's outputs: a segment's output, an input or a constant."""
+
+    def all_segments(self) -> Iterator[tuple["Plan", Segment]]:
+        """Each segment with its plan, and after a branch or loop, those of its bodies."""
+        for segment in self.segments:
+            yield self, segment
+            for body in segment.bodies.values():
+                yield from body.all_segments()
 
 
 def make_plan(graph: Graph, accelerator: Accelerator | None) -> Plan:
-    placements = place(graph, accelerator)
-    stages = _stages(graph, placements)
-    if len(stages) > 1:
-        for (_, where), nodes in stages.items():
-            if where not in (CPU, PYTHON) and not any(node.op_type in groups.HEAVY for node in nodes):
-                placements |= dict.fromkeys(
-                    nodes, Placement(CPU, "it is too little work to be worth a copy to the GPU")
-                )
-        stages = _stages(graph, placements)
-    return Plan(graph, [_segment(graph, where, nodes) for (_, where), nodes in stages.items()], placements)
+    found = survey(graph, accelerator)
+    places = {placement.where for placement in found.placements.values()}
+    if len(places) == 1 and PYTHON not in places and _needs_no_cut(graph):
+        whole = Segment(places.pop(), graph, list(graph.inputs), list(graph.outputs), list(graph))
+        return Plan(graph, [whole], found.placements, list(graph.outputs))
+    return _plan(found, is_whole=True)
 
 
-def _stages(graph: Graph, placements: dict[Node, Placement]) -> dict[tuple[int, str], list[Node]]:
-    """Each node joins the first stage that comes after all that it needs from elsewhere."""
-    levels: dict[Node, int] = {}
-    stages = defaultdict(list)
-    for node in graph:
-        where = placements[node].where
-        sources = filter(None, (value.producer() for value in operands(node)))
-        levels[node] = max((levels[each] + (placements[each].where != where) for each in sources), default=0)
-        stages[levels[node], where].append(node)
-    return dict(sorted(stages.items()))
+def _needs_no_cut(graph: Graph) -> bool:
+    """An input that nothing reads, or an output that nothing computes, may be of a type that no engine takes."""
+    return all(value.uses() for value in graph.inputs) and all(_source(value).producer() for value in graph.outputs)
 
 
-def _segment(graph: Graph, where: str, nodes: list[Node]) -> Segment:
-    if len(nodes) == len(graph):
-        return Segment(where, graph, list(graph.inputs), list(graph.outputs))
+def _source(output: Value) -> Value:
+    """A graph's output is a copy of this."""
+    end = output.producer()
+    assert end is not None
+    return operands(end)[0]
+
+
+def _plan(found: Survey, *, is_whole: bool = False) -> Plan:
+    graph, ends = found.graph, {value.producer() for value in found.graph.outputs}
+    nodes = [node for node in graph if node not in ends]
+    places = {found.placements[node].where for node in nodes}
+    if is_whole and len(places) == 1:
+        stages = [(places.pop(), nodes)]
+    else:
+        stages = staged(found, nodes)
+    # Each branch or loop that Python steps through is a segment of its own.
+    parts = [
+        (where, list(part))
+        for where, members in stages
+        for _, part in groupby(members, lambda node: node if node in found.steps else None)
+    ]
+    results = list(map(_source, graph.outputs))
+    inputs = [_inputs(part) for _, part in parts]
+    wanted = {*results, *(value for values in inputs for value in values)}
+    # Where several segments compute a value, the others get it from the CPU, or else from the first.
+    makers: dict[Value, int] = {}
+    for index, (where, part) in enumerate(parts):
+        for value in (value for node in part for value in node.outputs if value in wanted):
+            makers[value] = index if where == CPU else makers.get(value, index)
+    segments = []
+    for index, ((where, part), taken) in enumerate(zip(parts, inputs, strict=True)):
+        given = [value for node in part for value in node.outputs if makers.get(value) == index]
+        plans = {name: _plan(body) for name, body in found.steps.get(part[0], {}).items()}
+        segments.append(Segment(where, cut(part, taken, given), taken, given, part, plans))
+    return Plan(graph, segments, found.placements, results)
+
+
+def _inputs(nodes: Sequence[Node]) -> list[Value]:
     inside = set(nodes)
     read = dict.fromkeys(value for node in nodes for value in operands(node))
-    inputs = [value for value in read if value.producer() not in inside and constant_of(value) is None]
-    outputs = [
-        value
-        for node in nodes
-        for value in node.outputs
-        if value.is_graph_output() or any(use.node not in inside for use in value.uses())
-    ]
-    return Segment(where, cut(nodes, inputs, outputs), inputs, outputs)
+    return [value for value in read if value.producer() not in inside and constant_of(value) is None]

@@ -9,10 +9,14 @@ from graphkiln.runtime.host.runner import runs
 _LONGEST_TEXT = 500
 
 
+class CheckError(InputError):
+    """One of the model's own assertions has failed."""
+
+
 @runs(ASSERT)
 def assertion(condition: np.ndarray, *data: np.ndarray, summarize: int) -> bool:
     if not condition.all():
-        raise InputError(" ".join(_shown(array, summarize) for array in data).rstrip(". ") or "its condition is false")
+        raise CheckError(" ".join(_shown(array, summarize) for array in data).rstrip(". ") or "its condition is false")
     return True
 
 

@@ -28,7 +28,7 @@ class HostRunner:
             try:
                 results = call(function, [value and values[value] for value in node.inputs], dtypes)
             except InputError as error:
-                raise InputError(f"Node {origin(node)!r} fails: {error}.") from error.__cause__
+                raise type(error)(f"Node {origin(node)!r} fails: {error}.") from error.__cause__
             values.update(zip(node.outputs, results, strict=True))
         # What cannot be written is a view of an input, a constant or a string, and the caller gets its own.
         return [array if array.flags.writeable else array.copy() for array in map(values.__getitem__, self._outputs)]

@@ -1,0 +1,60 @@
+"""JPEG, by libjpeg-turbo as in TensorFlow. Pillow cannot pair its fast DCT with its fancy upscaling."""
+
+import io
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.runtime.host.pictures.limits import check_pixels
+
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_COMPONENTS = {"Gray": 1, "CMYK": 4, "YCCK": 4}
+
+
+def shape(data: bytes) -> tuple[int, int, int]:
+    """Height, width, and the number of components in the file."""
+    import simplejpeg
+
+    height, width, colors, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    return height, width, _COMPONENTS.get(colors, 3)
+
+
+def decode(
+    data: bytes, channels: int, *, ratio: int = 1, fancy: bool = True, accurate: bool = False, recover: bool = False
+) -> np.ndarray:
+    import simplejpeg
+
+    if channels not in (0, 1, 3):
+        raise InputError(f"a JPEG cannot be decoded to {channels} channels")
+    height, width, components = shape(data)
+    check_pixels(height, width)
+    colors = "GRAY" if (channels or components) == 1 else "CMYK" if components == 4 else "RGB"
+    options = {"fastdct": not accurate, "fastupsample": not fancy, **_scaling(height, width, ratio)}
+    try:
+        pixels = simplejpeg.decode_jpeg(data, colors, **options)
+    except ValueError:
+        # TensorFlow passes over libjpeg's warnings, bar the one that the file is cut short.
+        if not recover and data.rfind(_END_OF_IMAGE) < data.rfind(_START_OF_SCAN):
+            raise InputError("the JPEG is truncated") from None
+        pixels = simplejpeg.decode_jpeg(data, colors, strict=False, **options)
+    return _from_inks(pixels, data) if colors == "CMYK" else pixels
+
+
+def _scaling(height: int, width: int, ratio: int) -> dict[str, int]:
+    """The library takes no scale. It picks the fewest eighths that reach a size."""
+    if ratio == 1:
+        return {}
+    wanted, coarser = (
+        [-(-size * eighths // 8) for size in (height, width)] for eighths in (8 // ratio, 8 // ratio - 1)
+    )
+    if wanted == coarser:
+        raise InputError(f"a JPEG of {width}x{height} pixels is too small to decode at a ratio of {ratio}")
+    return {"min_height": wanted[0], "min_width": wanted[1]}
+
+
+def _from_inks(pixels: np.ndarray, data: bytes) -> np.ndarray:
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    inverted = "adobe" in JpegImageFile(io.BytesIO(data)).info
+    light = (pixels if inverted else 255 - pixels).astype(np.uint16)
+    return (light[..., :3] * light[..., 3:] // 255).astype(np.uint8)
