@@ -5,14 +5,15 @@ import re
 import numpy as np
 
 from graphkiln.engine.file import is_engine
+from graphkiln.formats.locate import SAVED_MODEL_FILES, locate
 
 _TOLERANCES = {"fp32": 1e-3, "int8": 0.15}  # as a share of the largest value
 _REDUCED_TOLERANCE = 0.05
 
 
-def read_samples(model, batch):
-    """The inputs and TensorFlow's answers in `io.npz` beside the model, cut or repeated to `batch` rows."""
-    with np.load(model.parent / "io.npz") as file:
+def read_samples(folder, batch):
+    """The inputs and TensorFlow's answers in a folder's `io.npz`, cut or repeated to `batch` rows."""
+    with np.load(folder / "io.npz") as file:
         arrays = {key: np.resize(array, (batch, *array.shape[1:])) for key, array in file.items()}
     arrays = {key: array.astype(object) if array.dtype.kind == "S" else array for key, array in arrays.items()}
     return [
@@ -20,15 +21,17 @@ def read_samples(model, batch):
     ]
 
 
-def stock_repository(repository, models, max_batch_size, extra_config=""):
-    """Link each model into a Triton repository, under the name of its folder, with the shapes of its samples."""
-    for model in models:
-        version = repository / model.parent.name / "1"
+def stock_repository(repository, folders, max_batch_size):
+    """Link the model in each folder into a Triton repository, under the folder's name, with its samples' shapes."""
+    for folder in folders:
+        version, model = repository / folder.name / "1", locate(folder.resolve())
         version.mkdir(parents=True)
-        file = "model.savedmodel" if model.is_dir() else "model.engine" if is_engine(model) else "model.graphdef"
-        (version / file).symlink_to(model.resolve())
-        inputs, outputs = read_samples(model, 1)
-        lines = [f"max_batch_size: {max_batch_size}", extra_config]
+        if model.name in SAVED_MODEL_FILES:
+            (version / "model.savedmodel").symlink_to(model.parent)
+        else:
+            (version / ("model.engine" if is_engine(model) else "model.graphdef")).symlink_to(model)
+        inputs, outputs = read_samples(folder, 1)
+        lines = [f"max_batch_size: {max_batch_size}"]
         lines += [f'input {{ name: "{name}" dims: {list(array.shape[1:])} }}' for name, array in inputs.items()]
         lines += [f'output {{ name: "{name}" }}' for name in outputs]
         (version.parent / "config.pbtxt").write_text("\n".join(lines))
@@ -40,6 +43,10 @@ def check_answers(got, wanted, precision):
     error = max(np.abs(got[name] - array).max() / np.abs(array).max() for name, array in wanted.items())
     assert error <= _TOLERANCES.get(precision, _REDUCED_TOLERANCE), f"the answers are off by {error:.1e}"
     return error
+
+
+def statistics(server, model):
+    return server.get(f"/v2/models/{model}/stats")[1]["model_stats"][0]
 
 
 def stage_means(server, model):

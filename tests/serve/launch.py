@@ -31,19 +31,21 @@ class Server:
     def __init__(
         self, *arguments, ports=FREE_PORTS, command=GRAPHKILN, environment=(), until="Ready.|Started", patience=120
     ):
+        self._start([*command, "serve", *ports, *map(str, arguments)], until, patience, environment)
+        addresses = dict(re.findall(r"(HTTP|gRPC|metrics) on (\S+:\d+)", self.log))
+        self.http, self.grpc, self.metrics = (addresses.get(name) for name in ("HTTP", "gRPC", "metrics"))
+
+    def _start(self, words, until, patience, environment=()):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
-            words = [*command, "serve", *ports, *map(str, arguments)]
-            self.process = subprocess.Popen(words, stderr=log, env=os.environ | dict(environment))
+            self.process = subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | dict(environment))
         try:
             wait_for(lambda: re.search(until, self.log) or self.process.poll() is not None, patience)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.__exit__()
             raise
-        addresses = dict(re.findall(r"(HTTP|gRPC|metrics) on (\S+:\d+)", self.log))
-        self.http, self.grpc, self.metrics = (addresses.get(name) for name in ("HTTP", "gRPC", "metrics"))
 
     def __enter__(self):
         return self
@@ -69,7 +71,8 @@ class Server:
             content = reply.read()
         finally:
             connection.close()
-        return reply.status, json.loads(content) if reply.getheader("Content-Type") == "application/json" else content
+        is_json = content.startswith((b"{", b"[")) and not reply.getheader(JSON_LENGTH)
+        return reply.status, json.loads(content) if is_json else content
 
     def get(self, path):
         return self.request("GET", path)

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import pytest
-import typer
 
-from graphkiln.cli.serve import ServeCommand, serve
+from graphkiln.cli import app
 from graphkiln.errors import GraphkilnError
 from graphkiln.serve import server
 from graphkiln.serve.settings import Address
@@ -20,9 +19,7 @@ def settings_of(monkeypatch):
             monkeypatch.delenv(name, raising=False)
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
-        app = typer.Typer()
-        app.command(cls=ServeCommand)(serve)
-        app(line.split(), standalone_mode=False)
+        app(["serve", *line.split()], standalone_mode=False)
         return seen[0]
 
     return parse

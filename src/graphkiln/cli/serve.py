@@ -98,13 +98,13 @@ def serve(
     from graphkiln.serve.server import serve
 
     same_name = {name: given[name] for name in Settings.__dataclass_fields__ if given.get(name) is not None}
-    listeners = {
+    listeners: dict[str, Any] = {
         name: Address((given[f"{name}_address"] or address).strip("[]"), given[f"{name}_port"])
         for name in ("http", "grpc", "metrics")
         if given[f"allow_{name}"]
     }
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (it never raises)
-    derived = {
+    derived: dict[str, Any] = {
         "load_options": options,
         "grpc_options": grpc_option or (),
         "token": _read_token(token_file) if token_file else None,

@@ -8,6 +8,7 @@ import socket
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from graphkiln.errors import DeviceError, GraphkilnError, InputError, listing
 from graphkiln.serve import process
@@ -75,14 +76,15 @@ async def _live(settings: Settings) -> None:
     core = Core(settings, device_lost)
     own = Listeners(settings, core)
     workers = [Worker(settings, core) for _ in range(settings.workers)]
-    core.fronts = [*workers, own]
+    fronts: list[Worker | Listeners] = [*workers, own]
+    core.fronts = list(fronts)
 
     async def work() -> None:
-        await asyncio.gather(own.open_for_metrics(), *(front.open_for_inference() for front in workers or [own]))
+        await asyncio.gather(own.open_for_metrics(), *(front.open_for_inference() for front in workers or fronts))
         _announce(settings)
         await asyncio.gather(_start_and_watch(core), *(worker.supervise() for worker in workers))
 
-    working = asyncio.create_task(work())
+    working: asyncio.Future[Any] = asyncio.create_task(work())
     try:
         await asyncio.wait([working, ending], return_when=asyncio.FIRST_COMPLETED)
         if cause := working.exception() if working.done() else ending.result():
@@ -91,7 +93,7 @@ async def _live(settings: Settings) -> None:
     finally:
         working.cancel()
         await core.stop_being_ready()
-        await asyncio.gather(*(front.drain(settings.exit_timeout_secs) for front in (*workers, own)))
+        await asyncio.gather(*(front.drain(settings.exit_timeout_secs) for front in fronts))
 
 
 async def _start_and_watch(core: Core) -> None:

@@ -115,7 +115,7 @@ class Catalog:
         entry = self.entry(name)
         if version is None and entry.servables:
             return entry.servables[max(entry.servables)]
-        if version in entry.servables:
+        if version is not None and version in entry.servables:
             return entry.servables[version]
         statuses = [status for number, status in entry.statuses.items() if version in (None, number)]
         if any(status.state == "LOADING" for status in statuses):

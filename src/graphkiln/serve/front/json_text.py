@@ -103,7 +103,8 @@ def _convert(value: Any, depth: int, budget: _Budget) -> Any:
         return {key: _convert(value[key], depth - 1, budget) for key in value}
     if not isinstance(value, simdjson.Array):
         return value
-    shape, first = [], value
+    shape: list[int] = []
+    first: Any = value
     while isinstance(first, simdjson.Array) and len(first) and len(shape) < depth:
         shape.append(len(first))
         first = first[0]
@@ -123,4 +124,4 @@ def json_numbers(array: np.ndarray) -> Any:
         array = array.astype(np.float64 if array.dtype == np.float64 else np.float32, copy=False)
         if not np.isfinite(array).all():  # orjson would write null.
             return orjson.Fragment(json.dumps(array.tolist(), separators=(",", ":")))
-    return np.require(array, requirements="CA") if array.ndim else array[()]
+    return np.require(array, requirements=["C", "A"]) if array.ndim else array[()]

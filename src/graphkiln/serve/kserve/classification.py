@@ -16,7 +16,8 @@ def top_classes(name: str, scores: np.ndarray, count: int, labels: Sequence[str]
     rows = scores.reshape(len(scores) if batched else 1, math.prod(scores.shape[batched:]))
     best = np.argsort(-rows.astype(np.float64), kind="stable")[:, :count]
     classes = np.empty(best.shape, STRING)
-    for (row, rank), index in np.ndenumerate(best):
+    for row, rank in np.ndindex(*best.shape):
+        index = int(best[row, rank])
         score = rows[row, index]
         text = f"{score}:{index}" if scores.dtype.kind in "iu" else f"{float(score):.6f}:{index}"
         if index < len(labels) and labels[index]:

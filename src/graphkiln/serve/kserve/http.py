@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import hdrs, web
 
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.serve.core.catalog import Region
 from graphkiln.serve.files.config import as_dict, triton
 from graphkiln.serve.front.body import JSON_LENGTH
@@ -67,7 +67,9 @@ async def _server_metadata(exchange: Exchange) -> web.Response:
 
 
 async def _model_ready(exchange: Exchange, name: str, version: str = "") -> web.Response:
-    return _health(exchange.frontend.catalog.is_serving(name, inference.version_number(version)))
+    if not exchange.frontend.catalog.is_serving(name, inference.version_number(version)):
+        raise InputError("Model version not ready")
+    return _health(True)
 
 
 async def _model_metadata(exchange: Exchange, name: str, version: str = "") -> web.Response:

@@ -80,14 +80,14 @@ def encode_tensors(
     entries, blocks = [], []
     for name, array, parameters, place in tensors:
         entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        entries.append(entry)
         if place:
-            entry["parameters"] = {key: value for key, value in parameters.items() if key.startswith("shared_memory")}
-        elif member(parameters, "binary_data", bool, "an output", all_binary):
+            continue
+        if member(parameters, "binary_data", bool, "an output", all_binary):
             blocks.append(pack(array))
             entry["parameters"] = {"binary_data_size": len(blocks[-1])}
         else:
             entry["data"] = _texts(name, array) if array.dtype == STRING else json_numbers(array.ravel())
-        entries.append(entry)
     text = dumps({**fields, key: entries})
     return (b"".join([text, *blocks]), len(text)) if blocks else (text, None)
 

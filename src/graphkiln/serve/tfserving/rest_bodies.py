@@ -116,7 +116,7 @@ def _example(features: Any) -> bytes:
         try:
             feature = example.features.feature[name]
             for kind in kinds:
-                convert = {"bytes_list": _bytes, "int64_list": int, "float_list": float}[kind]
+                convert: Any = {"bytes_list": _bytes, "int64_list": int, "float_list": float}[kind]
                 getattr(feature, kind).value.extend(map(convert, values))
         except (TypeError, ValueError):
             raise InputError(f"Feature {name!r} holds a value that an example cannot: {shown(given)}.") from None

@@ -1,0 +1,181 @@
+"""graphkiln and NVIDIA's Triton (Python backend) on the CPU, under the same load from h2load, in alternating rounds.
+
+    python -m benchmarks.serving_beside_triton
+    python -m benchmarks.serving_beside_triton --saved-model MODEL --engine FOLDER
+
+With no options the model does next to nothing, so that the servers are what is timed. With them, Triton runs MODEL in
+TensorFlow and graphkiln runs the engine in FOLDER, on the first sample of the `io.npz` there. It needs `tritonserver`
+and `h2load` on the PATH. Other options go to `graphkiln serve`.
+"""
+
+import argparse
+import json
+import re
+import struct
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+
+from benchmarks.serving_models import check_answers, read_samples, statistics, stock_repository
+from graphkiln.serve.datatypes import DATATYPES, config_type
+from graphkiln.serve.kserve.grpc import kserve
+from tests.serve import models
+from tests.serve.launch import Client, Server, binary_request
+from tests.serve.real_triton import RealTriton, write_python_model
+
+SCHEDULING = "max_batch_size: 8 dynamic_batching {} instance_group { kind: KIND_CPU count: 2 }\n"
+TRIVIAL = {"tiny": (1, 4), "large": (2, 299, 299, 3), "image": (1, 224, 224, 3)}
+INFER = "/inference.GRPCInferenceService/ModelInfer"
+
+
+@dataclass
+class Load:
+    title: str
+    model: str
+    protocol: str
+    inputs: dict
+    wanted: dict
+    requests: int
+    precision: str = "fp32"
+
+    def encoded(self):
+        if self.protocol == "http":
+            return binary_request(self.inputs)
+        tensors = [{"name": name, "datatype": DATATYPES[a.dtype], "shape": a.shape} for name, a in self.inputs.items()]
+        if self.protocol == "json":
+            tensors = [each | {"data": a.tolist()} for each, a in zip(tensors, self.inputs.values(), strict=True)]
+            return json.dumps({"inputs": tensors}).encode(), {}
+        blocks = [array.tobytes() for array in self.inputs.values()]
+        message = kserve.ModelInferRequest(model_name=self.model, inputs=tensors, raw_input_contents=blocks)
+        return message.SerializeToString(), {"content-type": "application/grpc", "te": "trailers"}
+
+    def check(self, server):
+        body, headers = self.encoded()
+        if self.protocol == "http":
+            with Client(server.http) as client:
+                got = client.send(self.model, body, headers)
+        elif self.protocol == "json":
+            outputs = server.post(f"/v2/models/{self.model}/infer", body)[1]["outputs"]
+            got = {each["name"]: np.reshape(each["data"], each["shape"]) for each in outputs}
+        else:
+            with grpc.insecure_channel(server.grpc) as channel:
+                reply = kserve.ModelInferResponse.FromString(channel.unary_unary(INFER)(body))
+            pairs = zip(reply.outputs, reply.raw_output_contents, strict=True)
+            got = {each.name: np.frombuffer(block, np.float32).reshape(each.shape) for each, block in pairs}
+        check_answers(got, self.wanted, self.precision)
+
+    def command(self, server, folder, clients):
+        body, headers = self.encoded()
+        is_grpc = self.protocol == "grpc"
+        (folder / "body").write_bytes(struct.pack(">BI", 0, len(body)) + body if is_grpc else body)
+        url = f"http://{server.grpc}{INFER}" if is_grpc else f"http://{server.http}/v2/models/{self.model}/infer"
+        flags = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")] + ["--h1"] * (
+            not is_grpc
+        )
+        return ["h2load", f"-n{self.requests}", f"-c{clients}", "-d", folder / "body", *flags, url]
+
+
+def successes(server, model):
+    return statistics(server, model)["inference_stats"]["success"]["count"]
+
+
+def cpu_seconds(server):
+    process = psutil.Process(server.process.pid)
+    return sum(sum(each.cpu_times()[:2]) for each in [process, *process.children(recursive=True)])
+
+
+def measure(server, load, command):
+    """Requests a second, and the server's CPU milliseconds for each."""
+    answered, spent = successes(server, load.model), cpu_seconds(server)
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    spent = cpu_seconds(server) - spent
+    # A refusal over gRPC is still an HTTP 200. Triton counts a success just after it has replied.
+    assert successes(server, load.model) - answered >= load.requests - 16, report
+    return float(re.search(r"([\d.]+) req/s", report)[1]), spent / load.requests * 1000
+
+
+def trivial_loads(ours, theirs):
+    loads, spread = {}, np.arange(601, dtype=np.float32)
+    for name, shape in TRIVIAL.items():
+        config = SCHEDULING + f'input {{ name: "x" data_type: TYPE_FP32 dims: {list(shape[1:])} }}'
+        config += ' output { name: "y" data_type: TYPE_FP32 dims: 601 }'
+
+        def corner(tf, x):
+            return {"y": tf.reshape(x[(slice(None), *[slice(1)] * (len(x.shape) - 1))], [-1, 1]) + spread}
+
+        models.write_graph(ours, name, {"x": ("float32", [None, *shape[1:]])}, corner, config)
+        function = 'lambda x: {"y": x.reshape(len(x), -1)[:, :1] + SPREAD}'
+        write_python_model(theirs, name, config, function, "SPREAD = np.arange(601, dtype=np.float32)")
+        x = np.random.default_rng(0).random(shape, np.float32)
+        loads[name] = {"x": x}, {"y": x.reshape(len(x), -1)[:, :1] + spread}
+    return [
+        Load("HTTP, 16 bytes", "tiny", "http", *loads["tiny"], 3000),
+        Load("HTTP, 2 MB", "large", "http", *loads["large"], 300),
+        Load("gRPC, 16 bytes", "tiny", "grpc", *loads["tiny"], 3000),
+        Load("gRPC, 2 MB", "large", "grpc", *loads["large"], 300),
+        Load("HTTP, JSON of 224x224x3", "image", "json", *loads["image"], 48),
+    ]
+
+
+def model_loads(ours, theirs, saved_model, engine, precision):
+    stock_repository(ours, [engine], 8)
+    inputs, wanted = read_samples(engine, 1)
+    config = "max_batch_size: 8 instance_group { kind: KIND_CPU count: 1 }\n"
+    for role, arrays in (("input", inputs), ("output", wanted)):
+        for name, array in arrays.items():
+            config += (
+                f'{role} {{ name: "{name}" data_type: {config_type(array.dtype)} dims: {list(array.shape[1:])} }}\n'
+            )
+    setup = f"import tensorflow as tf\nMODEL = tf.saved_model.load({str(saved_model.resolve())!r})"
+    call = 'MODEL.signatures["serving_default"](**{name: tf.constant(array) for name, array in given.items()})'
+    function = f"lambda **given: {{name: tensor.numpy() for name, tensor in {call}.items()}}"
+    write_python_model(theirs, engine.name, config, function, setup)
+    return [Load(f"HTTP, {engine.name}", engine.name, "http", inputs, wanted, 48, precision)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--saved-model", type=Path)
+    parser.add_argument("--engine", type=Path)
+    parser.add_argument("--engine-precision", default="int8", help="sets the tolerance of the check")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", default="", help="part of a load's title")
+    options, passed_on = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        repositories = folder / "ours", folder / "theirs"
+        if options.engine:
+            loads = model_loads(*repositories, options.saved_model, options.engine, options.engine_precision)
+        else:
+            loads = trivial_loads(*repositories)
+        with (
+            Server("--model-repository", repositories[0], "--device=cpu", *passed_on) as ours,
+            RealTriton(repositories[1]) as theirs,
+        ):
+            print("| Load | Clients | Requests/s: ours, Triton | Ratio (range) | CPU ms a request: ours, Triton |")
+            for load in (load for load in loads if options.only in load.title):
+                for clients in (1, 16):
+                    print(compare(load, clients, (ours, theirs), folder, options.rounds), flush=True)
+
+
+def compare(load, clients, servers, folder, rounds):
+    commands = [load.command(server, folder, clients) for server in servers]
+    figures = np.zeros((rounds, 2, 2))  # round, server, figure
+    for server in servers:
+        load.check(server)
+    for turn in range(rounds):
+        for side in (0, 1) if turn % 2 else (1, 0):
+            figures[turn, side] = measure(servers[side], load, commands[side])
+    (rate, cpu), (their_rate, their_cpu) = np.median(figures, axis=0)
+    low, ratio, high = np.percentile(figures[:, 0, 0] / figures[:, 1, 0], [0, 50, 100])
+    cells = f"{rate:,.0f}, {their_rate:,.0f} | {ratio:.2f} ({low:.2f} to {high:.2f}) | {cpu:.3f}, {their_cpu:.3f}"
+    return f"| {load.title} | {clients} | {cells} |"
+
+
+if __name__ == "__main__":
+    main()
