@@ -18,6 +18,7 @@ def test_every_attribute_is_read_with_tensorflows_default(op_type):
     definition, keywords = op_def_registry.get(op_type), LOWERINGS[op_type].attributes
     implied = {name for arg in definition.input_arg for name in (arg.type_attr, arg.number_attr, arg.type_list_attr)}
     handle_type = {"dtype"} if any(arg.type == 20 for arg in definition.input_arg) else set()  # a resource
+    implied.add("num_args")  # which _FusedConv2D has beside the list of their types
     for attr in definition.attr:
         if attr.name not in keywords:
             assert attr.name in HINTS or attr.name in IMPLIED_BY_INPUTS & (implied | handle_type)

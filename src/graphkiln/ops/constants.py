@@ -23,6 +23,16 @@ def identity(op: Op, x: Value) -> Value:
     return x
 
 
+@lowers("DebugGradientIdentity", "DeepCopy", "GuaranteeConst")
+def copy(op: Op, x: Value) -> Value:
+    return x
+
+
+@lowers("PreventGradient")
+def without_gradient(op: Op, x: Value, *, message: str = "") -> Value:
+    return x
+
+
 @lowers("IdentityN")
 def identities(op: Op, *values: Value) -> tuple[Value, ...]:
     return values

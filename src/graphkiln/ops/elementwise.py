@@ -2,14 +2,19 @@
 
 import functools
 
-from onnx_ir import Value
+from onnx_ir import DataType, Value
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.formats.tensors import TfType
-from graphkiln.ir.values import constant_of, dtype_of, is_float
+from graphkiln.ir.values import constant_of, dtype_of, is_float, shape_of
+from graphkiln.ops.activations import gelu_in
+from graphkiln.ops.hosting import hosted
+from graphkiln.ops.operands import broadcast_shape
 from graphkiln.ops.registry import Op, lowers
+from graphkiln.ops.strings import join
+from graphkiln.signature import Shape
 
-_BINARY = {"Add": "Add", "AddV2": "Add", "Maximum": "Max", "Minimum": "Min", "Mul": "Mul", "Sub": "Sub"}
+_BINARY = {"Add": "Add", "AddV2": "Add", "Maximum": "Max", "Minimum": "Min", "Sub": "Sub"}
 _ROUNDINGS = {"Ceil": "Ceil", "Floor": "Floor", "Rint": "Round", "Round": "Round"}
 
 
@@ -25,7 +30,19 @@ def rounded(op: Op, x: Value) -> Value:
 
 @lowers(*_BINARY)
 def binary(op: Op, x: Value, y: Value) -> Value:
+    if op.node.op in ("Add", "AddV2") and x.dtype == DataType.STRING:
+        return join(op, x, y)
     return op.emit(_BINARY[op.node.op], [x, y])[0]
+
+
+@lowers("Mul")
+def multiply(op: Op, x: Value, y: Value) -> Value:
+    return gelu_in(op, x, y) or op.Mul(x, y)
+
+
+@lowers("AccumulateNV2")
+def accumulate(op: Op, first: Value, *rest: Value, shape: Shape | None) -> Value:
+    return add_all(op, first, *rest)
 
 
 @lowers("AddN")
@@ -104,7 +121,10 @@ def power(op: Op, x: Value, y: Value) -> Value:
     exponent = constant_of(y)
     if exponent is not None and not exponent.ndim and exponent in (1, 2, 3):
         return functools.reduce(op.Mul, [x] * int(exponent))
-    return op.Pow(x, y)
+    if is_float(x):
+        return op.Pow(x, y)
+    # ONNX Runtime would go by way of doubles.
+    return hosted(op, "IntegerPower", [x, y], dtype_of(x), broadcast_shape(shape_of(x), shape_of(y)))
 
 
 @lowers("ClipByValue")

@@ -3,40 +3,53 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import Value
 
 from graphkiln.ir.sizes import MOVERS, sizes_of
 from graphkiln.ir.values import Dim, operands, set_shape, shape_of
 
 
-def whole_factor(sizes: Value, index: int, of: Dim) -> int | None:
-    """`sizes[index] / of`, if that is the same whole number in every run, as in `tf.shape(x)[1] * 2`."""
+def linear_in(sizes: Value, index: int, base: Dim) -> tuple[int, int] | None:
+    """The factor and the offset that make this element of `sizes` from `base` in every run, as in `height * 2 + 1`."""
     if (elements := sizes_of(sizes)) is None:
         return None
-    size = elements[index]
-    if isinstance(size, int) and isinstance(of, int):
-        return size // of if size > 0 and of > 0 and not size % of else None
-    if size == of:
-        return 1
-    for node in _products_behind(sizes):
-        terms = [each for value in (*node.outputs, *operands(node)) if (each := sizes_of(value)) is not None]
-        for product, *pair in np.broadcast(*terms) if len(terms) == 3 else ():
-            factor = pair[pair[0] == of]
-            if product == size and of in pair and isinstance(factor, int) and factor > 0:
-                return factor
-    return None
+    size, factor, offset = elements.flat[index], 1, 0
+    if isinstance(size, int):
+        return (1, size - base) if isinstance(base, int) else None
+    steps = dict(_steps_behind(sizes))
+    while size != base:
+        if size not in steps:
+            return None
+        size, times, plus = steps.pop(size)
+        factor, offset = factor * times, offset + factor * plus
+    return factor, offset
 
 
-def _products_behind(sizes: Value) -> Iterator[Node]:
+def whole_factor(sizes: Value, index: int, base: Dim) -> int | None:
+    """`sizes[index] / base`, if that is the same whole number in every run."""
+    factor, offset = linear_in(sizes, index, base) or (0, 0)
+    if isinstance(base, int) and base and not offset % base:
+        factor, offset = factor + offset // base, 0
+    return factor if factor > 0 and not offset else None
+
+
+def _steps_behind(sizes: Value) -> Iterator[tuple[Dim, tuple[Dim, int, int]]]:
+    """Each symbol that is another one times a number plus a number."""
     pending, seen = [sizes], set()
     while pending:
-        if (node := pending.pop().producer()) is None or node in seen:
+        node = pending.pop().producer()
+        if node is None or node in seen or node.op_type not in MOVERS | {"Add", "Mul", "Sub"}:
             continue
         seen.add(node)
-        if node.op_type == "Mul":
-            yield node
-        elif node.op_type in MOVERS:
-            pending += operands(node)
+        pending += operands(node)
+        terms = [each for value in (*node.outputs, *operands(node)) if (each := sizes_of(value)) is not None]
+        if node.op_type not in ("Add", "Mul", "Sub") or len(terms) < 3:
+            continue
+        for result, left, right in np.broadcast(*terms):
+            if isinstance(left, int) and node.op_type != "Sub":
+                left, right = right, left
+            if isinstance(right, int) and result != left:
+                yield result, {"Add": (left, 1, right), "Mul": (left, right, 0), "Sub": (left, 1, -right)}[node.op_type]
 
 
 def shaped(value: Value, shape: Sequence[Dim | None]) -> Value:

@@ -4,7 +4,10 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.formats.tensors import TfType
-from graphkiln.ir.values import dtype_of, is_float
+from graphkiln.ir.faults import Fault
+from graphkiln.ir.sizes import holds_only_sizes
+from graphkiln.ir.values import constant_of, dtype_of, is_float
+from graphkiln.ops.guards import guarded
 from graphkiln.ops.operands import int64_vector, positions, scalar, zero_of
 from graphkiln.ops.registry import Op, lowers
 
@@ -32,6 +35,11 @@ def empty(op: Op, shape: Value, *, dtype: TfType, init: bool = False) -> Value:
 @lowers("Range")
 def arange(op: Op, start: Value, limit: Value, delta: Value) -> Value:
     start, limit, delta = (scalar(op, each) for each in (start, limit, delta))
+    if not (
+        holds_only_sizes(limit) and constant_of(limit) is None and constant_of(start) == 0 and constant_of(delta) == 1
+    ):
+        onwards = op.Where(op.Greater(delta, 0), op.LessOrEqual(start, limit), op.GreaterOrEqual(start, limit))
+        limit = guarded(op, limit, op.And(onwards, op.Not(op.Equal(delta, 0))), Fault.RANGE_BACKWARDS)
     if not is_float(start):
         return op.Range(start, limit, delta)
     # ONNX adds the steps up, and their rounding errors with them.

@@ -7,9 +7,11 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
+from graphkiln.ir.faults import Fault
 from graphkiln.ir.sizes import sizes_of
 from graphkiln.ir.values import assume_rank, constant_of, static_shape
-from graphkiln.ops.operands import entries, int64_vector, known_int, positions, size_along, unwrapped
+from graphkiln.ops.guards import guarded, within
+from graphkiln.ops.operands import entries, int64_vector, known_int, positions, size_along, vector
 from graphkiln.ops.registry import Op, lowers
 
 
@@ -79,11 +81,17 @@ def mirror_pad(op: Op, x: Value, paddings: Value, *, mode: Literal["REFLECT", "S
         if before == after == 0:
             continue
         size = size_along(op, x, axis)
-        places = op.Sub(positions(op, op.Add(op.Add(size, before), after)), before)
+        widths = vector(op, before, after)
+        total = guarded(
+            op, op.Add(size, op.ReduceSum(widths)), within(op, widths, 0, op.Add(size, 1)), Fault.PADDING_TOO_WIDE
+        )
+        places = op.Sub(positions(op, total), before)
         folded = op.Max(places, op.Sub(-1, places))
-        x = op.Gather(x, unwrapped(op, op.Min(folded, op.Sub(op.Sub(op.Mul(size, 2), 1), folded))), axis=axis)
+        x = op.Gather(x, op.Min(folded, op.Sub(op.Sub(op.Mul(size, 2), 1), folded)), axis=axis)
     return x
 
 
 def _befores_then_afters(op: Op, paddings: Value) -> Value:
-    return op.reshape(op.Transpose(op.cast(paddings, np.int64), perm=[1, 0]), [-1])
+    """ONNX would take a negative padding as a crop."""
+    pads = op.reshape(op.Transpose(op.cast(paddings, np.int64), perm=[1, 0]), [-1])
+    return guarded(op, pads, op.GreaterOrEqual(pads, 0), Fault.NEGATIVE_PADDING)

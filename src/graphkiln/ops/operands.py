@@ -1,6 +1,6 @@
 """Operands that lowerings need in a particular form."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from onnx_ir import Value
@@ -8,8 +8,9 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir import Builder
-from graphkiln.ir.sizes import sizes_of
-from graphkiln.ir.values import constant_of, dtype_of, inverse, rank_of, shape_of, static_shape
+from graphkiln.ir.faults import Fault
+from graphkiln.ir.sizes import broadcast, sizes_of
+from graphkiln.ir.values import Dim, constant_of, dtype_of, inverse, rank_of, shape_of, static_shape
 from graphkiln.signature import STRING
 
 INT32, INT64 = TfType("int32"), TfType("int64")
@@ -63,6 +64,16 @@ def entries(op: Builder, value: Value, role: str) -> list[Size]:
     return [size if isinstance(size, int) else part(op, flat, at, at + 1) for at, size in enumerate(sizes)]
 
 
+def sizes_in(shape: Value) -> tuple[Dim, ...] | None:
+    """The shape that a vector of sizes states, with a symbol for each that is not known."""
+    sizes = sizes_of(shape)
+    return None if sizes is None or sizes.ndim != 1 else tuple(sizes)
+
+
+def broadcast_shape(first: Sequence[Dim] | None, second: Sequence[Dim] | None) -> tuple[Dim | None, ...] | None:
+    return None if first is None or second is None else tuple(broadcast(first, second))
+
+
 def vector(op: Builder, *sizes: Size | Iterable[int]) -> Value:
     """Numbers, lists and int64 vectors, joined."""
     pieces = [each if isinstance(each, Value) else np.array(each, np.int64).reshape(-1) for each in sizes]
@@ -111,7 +122,7 @@ def move_axis(op: Builder, x: Value, source: int, target: int) -> Value:
 def unwrapped(op: Builder, indices: Value) -> Value:
     """Indices among which a negative one fails, as in TensorFlow. ONNX would count it from the end."""
     indices = op.cast(indices, np.int64)
-    return op.Where(op.Less(indices, 0), np.iinfo(np.int64).min, indices)
+    return op.Where(op.Less(indices, 0), Fault.NEGATIVE_INDEX.index, indices)
 
 
 class Layout:

@@ -5,10 +5,14 @@ from typing import Literal
 import numpy as np
 from onnx_ir import Value
 
+from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import assume_rank, dtype_of
-from graphkiln.ops.operands import Layout
+from graphkiln.ops.operands import INT64, Layout, count_of, known_ints, positions, size_along, vector
+from graphkiln.ops.patches import least_of, patches
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.windows import Padding, Window, stated_pads
+
+_NOWHERE = 2**62
 
 
 @lowers("MaxPool")
@@ -23,10 +27,60 @@ def max_pool(
     data_format: Literal["NHWC", "NCHW"] = "NHWC",
 ) -> Value:
     layout = Layout(data_format)
-    x, window = _enter(op, x, layout, ksize, strides)
-    if (attrs := window.attributes(x, stated_pads(padding, explicit_paddings, layout))) is None:
-        x, attrs = window.pad_same(op, x, -np.inf), window.unpadded(x)
-    return layout.leave(op, op.MaxPool(x, **attrs))
+    if data_format == "NHWC" and len(ksize) == 4 and ksize[3] > 1 and ksize == strides == (1, 1, 1, ksize[3]):
+        assume_rank(x, 4)
+        grouped = vector(op, op.Shape(x, end=3), op.Div(size_along(op, x, 3), ksize[3]), ksize[3])
+        return op.ReduceMax(op.reshape(x, grouped), [4], keepdims=0)
+    return _largest(op, x, layout, ksize, strides, stated_pads(padding, explicit_paddings, layout))
+
+
+@lowers("MaxPoolV2")
+def max_pool_by_operands(
+    op: Op,
+    x: Value,
+    ksize: Value,
+    strides: Value,
+    *,
+    padding: Literal["SAME", "VALID"],
+    data_format: Literal["NHWC", "NCHW"] = "NHWC",
+) -> Value:
+    sizes, steps = tuple(known_ints(ksize, "window")), tuple(known_ints(strides, "strides"))
+    return max_pool(op, x, ksize=sizes, strides=steps, padding=padding, data_format=data_format)
+
+
+@lowers("MaxPoolWithArgmax")
+def max_pool_with_places(
+    op: Op,
+    x: Value,
+    *,
+    ksize: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: Literal["SAME", "VALID"],
+    Targmax: TfType = INT64,
+    include_batch_in_index: bool = False,
+) -> tuple[Value, Value]:
+    layout = Layout("NHWC")
+    window, pads = _window(x, layout, ksize, strides), stated_pads(padding, (), layout)
+    shape = op.Shape(x) if include_batch_in_index else vector(op, 1, op.Shape(x, start=1))
+    places = patches(op, op.reshape(positions(op, count_of(op, shape)), shape), window, pads, _NOWHERE)
+    largest = _largest(op, x, layout, ksize, strides, pads)
+    rivals = patches(op, x, window, pads, least_of(x))
+    beaten = op.Less(rivals, op.ReduceMax(rivals, [3]))
+    return largest, op.cast(op.ReduceMin(op.Where(beaten, _NOWHERE, places), [3], keepdims=0), Targmax.numpy)
+
+
+@lowers("MaxPool3D", "AvgPool3D")
+def pool3d(
+    op: Op,
+    x: Value,
+    *,
+    ksize: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: Literal["SAME", "VALID"],
+    data_format: Literal["NDHWC", "NCDHW"] = "NDHWC",
+) -> Value:
+    layout, pool = Layout(data_format), _largest if op.node.op == "MaxPool3D" else _average
+    return pool(op, x, layout, ksize, strides, stated_pads(padding, (), layout))
 
 
 @lowers("AvgPool")
@@ -40,8 +94,30 @@ def average_pool(
     data_format: Literal["NHWC", "NCHW"] = "NHWC",
 ) -> Value:
     layout = Layout(data_format)
-    x, window = _enter(op, x, layout, ksize, strides)
-    if (attrs := window.attributes(x, stated_pads(padding, (), layout))) is not None:
+    return _average(op, x, layout, ksize, strides, stated_pads(padding, (), layout))
+
+
+def _largest(
+    op: Op, x: Value, layout: Layout, ksize: tuple[int, ...], strides: tuple[int, ...], pads: list[int] | None
+) -> Value:
+    window = _window(x, layout, ksize, strides)
+    if dtype_of(x) == np.int64 and layout.order[1] != 1:  # ONNX pools no type that holds these
+        return op.ReduceMax(patches(op, x, window, pads, least_of(x)), [-2], keepdims=0)
+    x = layout.enter(op, x)
+    if (attrs := window.attributes(x, pads)) is None:
+        x, attrs = window.pad_same(op, x, least_of(x)), window.unpadded(x)
+    return layout.leave(op, op.MaxPool(x, **attrs))
+
+
+def _average(
+    op: Op, x: Value, layout: Layout, ksize: tuple[int, ...], strides: tuple[int, ...], pads: list[int] | None
+) -> Value:
+    window = _window(x, layout, ksize, strides)
+    if dtype_of(x) == np.float64 and layout.order[1] != 1:  # ONNX Runtime has no kernel
+        ones = op.Expand(np.ones(()), vector(op, 1, op.Shape(x, start=1, end=-1), 1))
+        return op.Div(*(op.ReduceSum(patches(op, each, window, pads), [-2], keepdims=0) for each in (x, ones)))
+    x = layout.enter(op, x)
+    if (attrs := window.attributes(x, pads)) is not None:
         return layout.leave(op, op.AveragePool(x, **attrs))
     # Padding does not count towards an average.
     ones = op.Expand(np.ones((), dtype_of(x)), op.Concat([1, 1], op.Shape(x, start=2), axis=0))
@@ -49,7 +125,7 @@ def average_pool(
     return layout.leave(op, op.Div(total, count))
 
 
-def _enter(op: Op, x: Value, layout: Layout, ksize: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Value, Window]:
+def _window(x: Value, layout: Layout, ksize: tuple[int, ...], strides: tuple[int, ...]) -> Window:
     assume_rank(x, layout.rank)
     sizes = layout.spatial(ksize, "windows")
-    return layout.enter(op, x), Window(sizes, layout.spatial(strides, "strides"), [1] * len(sizes))
+    return Window(sizes, layout.spatial(strides, "strides"), [1] * len(sizes))

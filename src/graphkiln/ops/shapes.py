@@ -2,10 +2,13 @@
 
 from onnx_ir import Value
 
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import ModelError
 from graphkiln.formats.tensors import TfType
-from graphkiln.ir.values import static_shape
-from graphkiln.ops.operands import INT32, int64_vector, known_ints, scalar
+from graphkiln.ir.faults import Fault
+from graphkiln.ir.values import assume_rank, dtype_of, shape_of, static_shape
+from graphkiln.ops.guards import guarded, reshaped_exactly
+from graphkiln.ops.hosting import hosted, stacked
+from graphkiln.ops.operands import INT32, int64_vector, known_ints, positive_axis, scalar, vector
 from graphkiln.ops.registry import Op, lowers
 
 
@@ -31,7 +34,23 @@ def rank(op: Op, x: Value) -> Value:
 
 @lowers("BroadcastTo")
 def broadcast_to(op: Op, x: Value, sizes: Value) -> Value:
-    return op.Expand(x, int64_vector(op, sizes))
+    """ONNX would also stretch `sizes` to meet `x`."""
+    return reshaped_exactly(op, op.Expand(x, int64_vector(op, sizes)), int64_vector(op, sizes))
+
+
+@lowers("BroadcastArgs")
+def broadcast_shapes(op: Op, first: Value, second: Value) -> Value:
+    longest = op.Max(op.Shape(first), op.Shape(second))
+    a, b = (op.Pad(each, vector(op, op.Sub(longest, op.Shape(each)), 0), 1) for each in (first, second))
+    sizes = op.Where(op.Equal(a, 1), b, a)
+    return guarded(op, sizes, op.Or(op.Equal(b, 1), op.Equal(b, sizes)), Fault.SHAPE_MISMATCH)
+
+
+@lowers("UnravelIndex")
+def unravel(op: Op, indices: Value, sizes: Value) -> Value:
+    return hosted(
+        op, "UnravelIndex", [indices, sizes], dtype_of(indices), stacked(assume_rank(sizes, 1), shape_of(indices))
+    )
 
 
 @lowers("Reshape")
@@ -46,12 +65,19 @@ def expand_dims(op: Op, x: Value, axis: Value) -> Value:
 
 @lowers("Squeeze")
 def squeeze(op: Op, x: Value, *, squeeze_dims: tuple[int, ...] = ()) -> Value:
-    if not squeeze_dims and static_shape(x) is None:
-        raise UnsupportedError("it names no axes, and its input has a free size")
-    return op.Squeeze(x, list(squeeze_dims) or None)
+    if squeeze_dims:
+        return op.Squeeze(x, sorted(set(squeeze_dims)))
+    if static_shape(x) is not None:
+        return op.Squeeze(x)
+    # The rank is then known only at run time, since a free size may turn out to be 1.
+    return op.reshape(x, op.Compress(op.Shape(x), op.Not(op.Equal(op.Shape(x), 1)), axis=0))
 
 
 @lowers("Transpose")
 def transpose(op: Op, x: Value, permutation: Value) -> Value:
     order = known_ints(permutation, "permutation")
-    return op.Transpose(x, perm=[axis + len(order) if axis < 0 else axis for axis in order])
+    assume_rank(x, len(order))
+    order = [positive_axis(axis, x) for axis in order]
+    if len(set(order)) < len(order):
+        raise ModelError(f"{order} is not a permutation")
+    return op.Transpose(x, perm=order) if order else x

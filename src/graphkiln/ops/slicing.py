@@ -6,8 +6,11 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
+from graphkiln.ir.faults import Fault
+from graphkiln.ir.sizes import holds_only_sizes
 from graphkiln.ir.values import assume_rank
-from graphkiln.ops.operands import Size, entries, known_ints, scalar, size_along, vector
+from graphkiln.ops.guards import guarded, within
+from graphkiln.ops.operands import Size, entries, known, known_ints, scalar, size_along, sizes_in, vector
 from graphkiln.ops.registry import Op, lowers
 
 _LAST, _BEFORE_FIRST = 2**63 - 1, -(2**63)
@@ -27,16 +30,22 @@ def sliced(op: Op, x: Value, spans: dict[int, Span]) -> Value:
 
 @lowers("Slice")
 def slice_by_size(op: Op, x: Value, begin: Value, size: Value) -> Value:
-    starts, sizes = entries(op, begin, "begin"), entries(op, size, "size")
-    assume_rank(x, len(starts))
-    spans: dict[int, Span] = {}
-    for axis, (start, length) in enumerate(zip(starts, sizes, strict=True)):
-        if isinstance(length, Value):
-            end: Size = op.Where(op.Equal(length, -1), _LAST, op.Add(length, vector(op, start)))
-        else:
-            end = _LAST if length == -1 else start + length if isinstance(start, int) else op.Add(start, length)
-        spans[axis] = start, end, 1
-    return sliced(op, x, spans)
+    starts, lengths = entries(op, begin, "begin"), entries(op, size, "size")
+    if len(starts) != len(lengths):
+        raise ModelError("its begin and size must be equally long")
+    dims, spans = assume_rank(x, len(starts)), {}
+    wanted: list[Size] = []
+    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        whole, first = size_along(op, x, axis), vector(op, start)
+        if start == 0 and (length == -1 or sizes_in(vector(op, length)) == (dims[axis],)):
+            wanted.append(whole)
+            continue
+        last = op.Where(op.Equal(vector(op, length), -1), whole, op.Add(first, length))
+        fits = op.And(within(op, first, 0, op.Add(last, 1)), op.LessOrEqual(last, whole))
+        spans[axis] = first, guarded(op, last, fits, Fault.SLICE_OUT_OF_RANGE), 1
+        stated = length != -1 and (isinstance(length, int) or holds_only_sizes(length))
+        wanted.append(length if stated else op.Sub(last, first))
+    return op.reshape(sliced(op, x, spans), vector(op, *wanted))  # which changes nothing, but shows the sizes
 
 
 @lowers("StridedSlice")
@@ -102,3 +111,8 @@ def _span(op: Op, x: Value, axis: int, start: Size | None, end: Size | None, ste
 @lowers("ReverseV2")
 def reverse(op: Op, x: Value, axes: Value) -> Value:
     return sliced(op, x, dict.fromkeys(known_ints(axes, "axes"), (-1, _BEFORE_FIRST, -1)))
+
+
+@lowers("Reverse")
+def reverse_where_true(op: Op, x: Value, marks: Value) -> Value:
+    return reverse(op, x, op.constant(np.flatnonzero(known(marks, "dims"))))

@@ -1,11 +1,75 @@
 """Non-maximum suppression."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx_ir import Value
 
-from graphkiln.ir.values import assume_rank, constant_of
-from graphkiln.ops.extents import shaped
+from graphkiln.ir.values import assume_rank, constant_of, dtype_of
+from graphkiln.ops.extents import shaped, stated_sizes
+from graphkiln.ops.operands import int64_vector, scalar, vector
 from graphkiln.ops.registry import Op, lowers
+
+_INDICES = np.dtype(np.int32), (None,)
+
+
+@lowers("NonMaxSuppression")
+def suppress_by_attribute(op: Op, boxes: Value, scores: Value, most: Value, *, iou_threshold: float = 0.5) -> Value:
+    return suppress(op, boxes, scores, most, op.constant(iou_threshold, np.float32))
+
+
+@lowers("NonMaxSuppressionV2", "NonMaxSuppressionV3")
+def suppress(
+    op: Op, boxes: Value, scores: Value, most: Value, iou_threshold: Value, score_threshold: Value | None = None
+) -> Value:
+    assume_rank(boxes, 2), assume_rank(scores, 1)
+    least = op.constant(np.finfo(np.float32).min) if score_threshold is None else score_threshold
+    boxes, scores, *thresholds = (op.cast(each, np.float32) for each in (boxes, scores, iou_threshold, least))
+    limits = [op.reshape(each, [1]) for each in (op.cast(most, np.int64), *thresholds)]
+    kept = op.NonMaxSuppression(op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1]), *limits)
+    return op.cast(op.Gather(kept, np.int64(2), axis=1), np.int32)
+
+
+@lowers("NonMaxSuppressionV4")
+def suppress_and_count(
+    op: Op, boxes: Value, scores: Value, most: Value, *thresholds: Value, pad_to_max_output_size: bool = False
+) -> list[Value]:
+    return _counted(op, [suppress(op, boxes, scores, most, *thresholds)], most if pad_to_max_output_size else None)
+
+
+@lowers("NonMaxSuppressionV5")
+def suppress_softly(
+    op: Op,
+    boxes: Value,
+    scores: Value,
+    most: Value,
+    iou_threshold: Value,
+    score_threshold: Value,
+    sigma: Value,
+    *,
+    pad_to_max_output_size: bool = False,
+) -> list[Value]:
+    if constant_of(sigma) == 0:
+        kept = suppress(op, boxes, scores, most, iou_threshold, score_threshold)
+        found: Sequence[Value] = [kept, op.Gather(scores, kept)]
+    else:
+        inputs = [op.cast(boxes, np.float32), scores, most, iou_threshold, score_threshold, sigma]
+        found = op.host("SoftNonMaxSuppression", inputs, [_INDICES, (dtype_of(scores), (None,))])
+    return _counted(op, found, most if pad_to_max_output_size else None)
+
+
+@lowers("NonMaxSuppressionWithOverlaps")
+def suppress_by_overlaps(op: Op, overlaps: Value, scores: Value, most: Value, limit: Value, least: Value) -> Value:
+    return op.host("NonMaxSuppressionWithOverlaps", [overlaps, scores, most, limit, least], [_INDICES])[0]
+
+
+def _counted(op: Op, lists: Sequence[Value], length: Value | None) -> list[Value]:
+    """The `lists`, filled with zeros to `length` if there is one, and the number of their real entries."""
+    count = op.Shape(lists[0])
+    if length is not None:
+        pads = vector(op, 0, op.Sub(int64_vector(op, length), count))
+        lists = [shaped(op.Pad(each, pads), stated_sizes(length, 1)) for each in lists]
+    return [*lists, op.cast(scalar(op, count), np.int32)]
 
 
 @lowers("CombinedNonMaxSuppression")
@@ -23,7 +87,7 @@ def combined_suppression(
 ) -> tuple[Value, ...]:
     assume_rank(boxes, 4)
     batch = assume_rank(scores, 3)[0]
-    per_class, total = (op.reshape(op.cast(each, np.int64), []) for each in (per_class, total))
+    per_class, total = (scalar(op, op.cast(each, np.int64)) for each in (per_class, total))
     if pad_per_class:
         total = op.Min(total, op.Mul(per_class, op.Gather(op.Shape(scores), np.int64(2))))
     pictures, *found = _survivors(op, boxes, scores, per_class, iou_threshold, score_threshold)

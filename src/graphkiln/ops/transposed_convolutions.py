@@ -6,15 +6,17 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
+from graphkiln.ir.faults import Fault
 from graphkiln.ir.values import assume_rank, dims_of
-from graphkiln.ops.convolutions import as_weights, kernel_shape
-from graphkiln.ops.extents import shaped, stated_sizes, whole_factor
+from graphkiln.ops.convolutions import as_grouped, as_weights, kernel_shape
+from graphkiln.ops.extents import linear_in, shaped, stated_sizes
+from graphkiln.ops.guards import guarded
 from graphkiln.ops.operands import Layout
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.windows import Padding, Window, stated_pads
 
 
-@lowers("Conv2DBackpropInput")
+@lowers("Conv2DBackpropInput", "Conv2DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 def conv2d_transpose(
     op: Op,
     sizes: Value,
@@ -27,8 +29,29 @@ def conv2d_transpose(
     dilations: tuple[int, ...] = (1, 1, 1, 1),
     data_format: Literal["NHWC", "NCHW"] = "NHWC",
 ) -> Value:
+    layout, groups = Layout(data_format), None
+    if op.node.op == "Conv2DBackpropInputV2":
+        sizes = shaped(op.Shape(sizes), [4])
+    elif op.node.op == "DepthwiseConv2dNativeBackpropInput":
+        kernel, groups = as_grouped(op, kernel, layout)
+    pads = stated_pads(padding, explicit_paddings, layout)
+    return _transpose(op, sizes, kernel, x, layout, strides, dilations, pads, groups)
+
+
+@lowers("Conv3DBackpropInputV2")
+def conv3d_transpose(
+    op: Op,
+    sizes: Value,
+    kernel: Value,
+    x: Value,
+    *,
+    strides: tuple[int, ...],
+    padding: Literal["SAME", "VALID"],
+    dilations: tuple[int, ...] = (1, 1, 1, 1, 1),
+    data_format: Literal["NDHWC", "NCDHW"] = "NDHWC",
+) -> Value:
     layout = Layout(data_format)
-    return _transpose(op, sizes, kernel, x, layout, strides, dilations, stated_pads(padding, explicit_paddings, layout))
+    return _transpose(op, sizes, kernel, x, layout, strides, dilations, stated_pads(padding, (), layout))
 
 
 def _transpose(
@@ -65,7 +88,10 @@ def _transpose(
         result = spread(crops)
     else:
         wanted = op.Gather(op.cast(sizes, np.int64), np.array(places))
-        starts = op.Div(window.same_totals(op, wanted), 2) if pads is None else pads[: len(extent)]
+        totals = window.same_totals(op, wanted) if pads is None else np.reshape(pads, (2, -1)).sum(0)
+        starts = op.Div(totals, 2) if pads is None else pads[: len(extent)]
+        steps = op.Div(op.Add(op.Add(wanted, totals), np.subtract(window.strides, window.spans)), window.strides)
+        wanted = guarded(op, wanted, op.Equal(steps, op.Shape(x, start=2)), Fault.SHAPE_MISMATCH)
         whole = spread([0] * len(extent) + [1 - stride for stride in window.strides])
         result = op.Slice(whole, starts, op.Add(wanted, starts), np.arange(2, layout.rank))
     return layout.leave(op, shaped(result, [dims_of(x)[0], groups * per_group, *(stated[at] for at in places)]))
@@ -78,8 +104,8 @@ def _fixed_crops(window: Window, x: Value, sizes: Value, places: list[int], pads
         zip(dims_of(x)[2:], places, window.spans, window.strides, strict=True)
     ):
         wanted = stated_sizes(sizes, max(places) + 1)[place]
-        if pads is None and whole_factor(sizes, place, size) == stride:
-            size, wanted = 1, stride  # the crops are the same at every size
+        if isinstance(size, str) and (form := linear_in(sizes, place, size)) and form[0] == stride:
+            size, wanted = span, span * stride + form[1]  # the crops are the same at every size, so any will do
         if wanted is None or not isinstance(size, int):
             return None
         total = sum(pads[axis :: len(places)]) if pads else max(span - (wanted - 1) % stride - 1, 0)

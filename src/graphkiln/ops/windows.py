@@ -43,7 +43,7 @@ class Window:
     def unpadded(self, x: Value) -> dict[str, Any]:
         return self.attributes(x, [0] * 2 * len(self.sizes)) or {}
 
-    def pad_same(self, op: Builder, x: Value, fill: float = 0) -> Value:
+    def pad_same(self, op: Builder, x: Value, fill: Value | float = 0) -> Value:
         """`x` with SAME padding, worked out at run time."""
         total = self.same_totals(op, op.Shape(x, start=2))
         before = op.Div(total, 2)

@@ -12,6 +12,7 @@ case(
     "passing-on",
     lambda x: [
         *(raw.Snapshot(input=x), tf.stop_gradient(x), tf.identity_n([x, x])),
+        *(raw.DebugGradientIdentity(input=x), raw.DeepCopy(x=x), tf.guarantee_const(x), raw.PreventGradient(input=x)),
         tf.compat.v1.placeholder_with_default(x, None),
         tf.tuple([x], control_inputs=[tf.no_op()]),
     ],
@@ -29,6 +30,9 @@ case(
         tf.squeeze(tf.expand_dims(x, -2), [2]),
         tf.transpose(x, [2, 0, 1]),
         tf.broadcast_to(x[:, :1], [2, 3, 5, 6]),
+        tf.broadcast_dynamic_shape(raw.Shape(input=x[:, :1]), raw.Shape(input=x[0])),
+        tf.squeeze(x[:1, :, None]),
+        tf.reshape(x[:0], [4, 0, 2]),
     ],
     CUBE,
 )

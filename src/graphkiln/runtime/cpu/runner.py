@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-import onnxruntime
 from onnx_ir import DataType, Graph, Value
 
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.ir import sessions
+from graphkiln.ir.bodies import standardize
+from graphkiln.ir.faults import fault_in
 from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import operands, origin
@@ -21,6 +22,7 @@ class CpuRunner:
         graph = runnable(graph)
         self._origins = {node.name: origin(node) for node in graph.all_nodes()}
         proto, weights = to_proto(graph)
+        standardize(proto.graph)
         self._numbering = Numbering() if _has_strings(graph) else None
         self._gives_strings = [_is_string(value) for value in graph.outputs]
         if self._numbering:
@@ -29,9 +31,7 @@ class CpuRunner:
         # Between calls, the cores belong to whoever reads the next request.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # The session copies these as it opens.
-        values = [
-            onnxruntime.OrtValue.ortvalue_from_numpy(np.require(each, requirements="CA")) for each in weights.values()
-        ]
+        values = [sessions.to_value(each) for each in weights.values()]
         options.add_external_initializers(list(weights), values)
         try:
             self._session = sessions.open_session(proto, options)
@@ -55,9 +55,10 @@ class CpuRunner:
     def _explained(self, error: Exception) -> str:
         """ONNX Runtime's message, with TensorFlow's name for the node and without its own source locations."""
         text = str(error)
-        node = next(filter(None, map(self._origins.get, re.findall(r"\bnode\d+", text))), None)
+        node = next(filter(None, map(self._origins.get, re.findall(r"\bnode\d+", text)[::-1])), None)
         reason = re.split(r"Status Message: |was false\. | : ", text)[-1]
         reason = re.sub(r"^\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", reason).strip().rstrip(".")
+        reason = fault_in(text) or reason
         return f"Node {node!r} fails: {reason}." if node else f"{reason}."
 
 
