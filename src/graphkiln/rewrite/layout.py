@@ -34,6 +34,11 @@ def _channels_first(op: Builder, value: Value, order: Sequence[int]) -> Value:
 def _shared_order(values: Sequence[Value]) -> list[int] | None:
     order = next(filter(None, map(_to_channels_last, values)), None)
     shapes = [shape_of(value) for value in values]
+    if order and order == inverse(order):
+        # At rank 3, a transpose that is put on another operand would be sunk in its turn, without end.
+        others = (value for value in values if _to_channels_last(value) != order and constant_of(value) is None)
+        if any(map(shape_of, others)):
+            return None
     return order if order and all(shape is not None and len(shape) <= len(order) for shape in shapes) else None
 
 
