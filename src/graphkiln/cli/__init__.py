@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from graphkiln.cli import bench, build, run, serve
+from graphkiln.cli import bench, build, inspect, run, serve
 from graphkiln.errors import GraphkilnError
 
 UNUSABLE_INPUT = 2
@@ -17,10 +17,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(inspect.inspect)
 app.command()(build.build)
 app.command()(run.run)
 app.command()(bench.bench)
-app.command()(serve.serve)
+app.command(cls=serve.ServeCommand)(serve.serve)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ class Bundle:
         self.prefix = prefix
         self.index_path = prefix.with_name(f"{prefix.name}.index")
 
-    @property
+    @cached_property
     def files(self) -> list[Path]:
         patterns = (glob.escape(self.prefix.name) + ending for ending in (".index", ".data-?????-of-?????"))
         return [path for pattern in patterns for path in sorted(self.prefix.parent.glob(pattern))]

@@ -38,6 +38,17 @@ def locate(path: Path) -> Path:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def model_files(graph_file: Path) -> list[Path]:
+    """Every file that the model is read from, given the one that `locate` found."""
+    files = [graph_file]
+    if graph_file.suffix == ".meta" and (checkpoint := open_checkpoint(prefix_of(graph_file))):
+        files += checkpoint.files
+    elif graph_file.name in SAVED_MODEL_FILES:
+        folders = (graph_file.with_name("variables"), graph_file.with_name("assets"))
+        files += sorted(path for folder in folders for path in folder.rglob("*"))
+    return [path for path in files if path.is_file()]
+
+
 def prefix_of(path: Path) -> Path:
     """The name that a checkpoint's files share."""
     return path.parent / _CHECKPOINT_ENDING.sub("", path.name)

@@ -59,7 +59,7 @@ def _recognised(message: Any, path: Path, tags: Sequence[str] | None) -> Source:
     if not message.HasField("meta_info_def") and not message.HasField("saver_def") and path.suffix != ".meta":
         return Source("graphdef", message, path=path)
     prefix = prefix_of(path)
-    return Source("checkpoint", message, None if prefix == path else open_checkpoint(prefix), path)
+    return Source("checkpoint", message, None if prefix == path else open_checkpoint(prefix) or Bundle(prefix), path)
 
 
 def _read_file(path: Path) -> bytes:
@@ -127,7 +127,7 @@ def _tagged(tag_sets: Sequence[Sequence[str]], tags: Sequence[str] | None) -> in
     if tags is None and len(tag_sets) == 1:
         return 0
     sets = list(map(set, tag_sets))
-    for wanted in [{"serve"}, set()] if tags is None else [set(tags)]:
+    for wanted in [{"serve"}, set()] if tags is None else [set(",".join(tags).split(",")) - {""}]:
         if wanted in sets:
             return sets.index(wanted)
     if tags is None and len(serving := [index for index, each in enumerate(sets) if "serve" in each]) == 1:

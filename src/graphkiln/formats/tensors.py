@@ -108,6 +108,13 @@ def decode_tensor(proto: Any) -> np.ndarray:
     return np.broadcast_to(np.array(only, dtype), shape)
 
 
+def encode_tensor(array: np.ndarray) -> Any:
+    name = next(name for name, (dtype, _) in _STORAGE.items() if array.dtype == dtype)
+    content = {"string_val": array.reshape(-1).tolist()} if name == "string" else {"tensor_content": array.tobytes()}
+    shape = {"dim": [{"size": size} for size in array.shape]}
+    return pb.TensorProto(dtype=f"DT_{name.upper()}", tensor_shape=shape, **content)
+
+
 def listed_values(proto: Any, element: TfType) -> np.ndarray:
     dtype, field = element.numpy, _STORAGE[element.name][1]
     listed = getattr(proto, field)

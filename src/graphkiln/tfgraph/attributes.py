@@ -26,6 +26,14 @@ def decode_attrs(attrs: Mapping[str, Any], of_caller: Mapping[str, Any]) -> dict
     }
 
 
+def check_kinds(op: str, attrs: Mapping[str, Any]) -> None:
+    """For the ops whose attributes are read before any lowering sees them."""
+    if op.startswith(("Placeholder", "Variable", "VarHandleOp")):
+        shape = attrs.get("shape")
+        if shape is not None and not (isinstance(shape, tuple) and all(isinstance(size, int | None) for size in shape)):
+            raise ModelError("its attribute 'shape' is not a shape")
+
+
 def _decode(value: Any, of_caller: Mapping[str, Any]) -> Any:
     kind = value.WhichOneof("value")
     if kind == "placeholder":

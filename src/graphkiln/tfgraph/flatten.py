@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.tfgraph import tensorrt
-from graphkiln.tfgraph.attributes import FunctionRef, decode_attrs
+from graphkiln.tfgraph.attributes import FunctionRef, check_kinds, decode_attrs
 from graphkiln.tfgraph.functional import FUNCTIONAL_OPS, spelled_out
 from graphkiln.tfgraph.graph import Node, Ref, ancestry
 
@@ -34,6 +34,7 @@ class FlatGraph:
         self._version = graph_def.versions.producer
         self._nodes: dict[str, Node] = {}
         self._depths: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
         self._results: dict[str, list[Ref]] = {}
 
     def __getitem__(self, name: str) -> Node:
@@ -82,6 +83,7 @@ class FlatGraph:
     def _decode(self, definition: Any, name: str, parse: Callable[[str], Ref], of_caller: Mapping[str, Any]) -> Node:
         try:
             attrs = decode_attrs(definition.attr, of_caller)
+            check_kinds(definition.op, attrs)
         except ModelError as error:
             raise ModelError(f"Node {name!r} is damaged: {error}.") from None
         old_placeholder = definition.op == "Placeholder" and self._version <= _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS
@@ -110,8 +112,10 @@ class FlatGraph:
     def _inline(self, call: Node, callee: FunctionRef) -> None:
         function, depth = self.functions[callee.name], self._depths.get(call.name, 0) + 1
         parameters = [parameter.name for parameter in function.signature.input_arg]
-        if depth > MAX_CALL_DEPTH or len(self._nodes) > MAX_NODES:
-            raise UnsupportedError(f"The function {callee.name!r} is recursive, or its calls are nested too deeply.")
+        if len(self._nodes) + self._inlined_size(callee.name, depth) > MAX_NODES:
+            raise UnsupportedError(
+                f"With the calls in {callee.name!r} inlined, the graph has over {MAX_NODES:,} nodes."
+            )
         if len(parameters) != len(call.inputs):
             raise ModelError(f"Node {call.name!r} does not give {callee.name!r} its {len(parameters)} arguments.")
         definitions = {definition.name: definition for definition in function.node_def}
@@ -146,6 +150,18 @@ class FlatGraph:
         for node in (*body, *results):
             self._nodes[node.name], self._depths[node.name] = node, depth
 
+    def _inlined_size(self, name: str, depth: int) -> int:
+        """Counted before the work is done, since a few calls can stand for any number of nodes."""
+        if depth > MAX_CALL_DEPTH:
+            raise UnsupportedError(
+                f"The function {name!r} is recursive, or calls are nested over {MAX_CALL_DEPTH} deep."
+            )
+        if name not in self._sizes:
+            nodes = self.functions[name].node_def
+            called = (each for node in nodes for each in _named_functions(node) if each in self.functions)
+            self._sizes[name] = len(nodes) + sum(self._inlined_size(each, depth + 1) for each in called)
+        return self._sizes[name]
+
     def _unused(self, name: str) -> str:
         while name in self._nodes or name in self.definitions:
             name += "_"
@@ -164,6 +180,12 @@ class FlatGraph:
         if outputs and output:
             raise ModelError(f"In the function {callee.name!r}, node {definition.name!r} has no output {output!r}.")
         return 0
+
+
+def _named_functions(definition: Any) -> list[str]:
+    if definition.op not in _CALL_OPS and definition.op not in FUNCTIONAL_OPS:
+        return [definition.op]
+    return [function.name for value in definition.attr.values() for function in (value.func, *value.list.func)]
 
 
 def _without_accelerator(node: Node) -> Node | None:

@@ -13,7 +13,7 @@ from graphkiln.tfgraph.tracing import VARIABLE_OPS
 _NEVER_OUTPUTS = re.compile(
     r"Assert|NoOp|Save(Slices|V2)?|(Resource)?(Assign|(Sparse)?Apply|Scatter(Add|Sub|Update))\w*|\w*Summary(V2)?"
     r"|(Queue|Outfeed|Infeed)\w+|(Initialize|Lookup)Table(Import|FromTextFile)?(V2)?|TPU(Replicate|Compilation)\w*"
-    r"|MakeIterator|IteratorToStringHandle|\w*IsInitialized\w*|IsVariableInitialized|Enter|Exit|Switch"
+    r"|MakeIterator|IteratorToStringHandle|\w*IsInitialized\w*|IsVariableInitialized|Enter|Exit|Switch|ReadVariableOp"
 )
 _BACKWARD_PASS = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _COMPARISONS = re.compile(r"\w*CrossEntropyWithLogits|CTCLoss(V2)?|Equal|InTopK(V2)?|Mul|SquaredDifference|Sub")

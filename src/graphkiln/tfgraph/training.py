@@ -31,13 +31,13 @@ def to_inference(graph: FlatGraph, nodes: Sequence[Node], fed: Collection[Ref]) 
     flags = _Flags(graph, nodes)
     dropouts = [each for each in _dropouts(graph, nodes) if not flags.guard(each[1].operand)]
     norms = [node for node in nodes if _is_training_norm(node) and not flags.guard(node.inputs[0])]
-    updates = [update for update in updates if not flags.guard(update.followed)]
+    unguarded = [update for update in updates if not flags.guard(update.followed)]
 
     changes = flags.fix([name for name in flags.values if name in needed and Ref(name) not in fed])
     changes += _drop(graph, [each for each in dropouts if not each[1].unknowns.intersection(fed)])
     if not any(Ref(name) in fed for name in flags.values):
-        changes += _use_moving_statistics(graph, norms, updates, needed)
-    return changes
+        changes += _use_moving_statistics(graph, norms, unguarded, needed)
+    return changes + _stop(graph, updates, needed)
 
 
 def settle_unfed(graph: FlatGraph, nodes: Sequence[Node], unfed: Collection[str]) -> list[str]:
@@ -106,9 +106,6 @@ def _use_moving_statistics(
     kept_in: dict[Ref, dict[str, Node]] = defaultdict(dict)
     for update in updates:
         kept_in[update.statistic][update.variable.name] = update.variable
-        # Often the layer's output waits for its update, and fake quantisation takes its range from one.
-        is_reference = not update.node.op.endswith("VariableOp")
-        graph.put(Node(update.node.name, *(("Identity", update.node.inputs[:1]) if is_reference else ("NoOp", []))))
 
     def moving(statistic: Ref) -> Node | None:
         if len(variables := kept_in.get(statistic, {})) > 1:
@@ -140,11 +137,18 @@ def _use_moving_statistics(
         changes.append(f"Switched {counted(switched, 'batch norm')} to moving statistics: {listing(switched, 2)}.")
     if replaced:
         changes.append(f"Replaced {counted(replaced, 'batch moment')} by moving averages: {listing(replaced, 2)}.")
-    if stopped := [update.node.name for update in updates if update.node.name in needed]:
-        changes.append(f"Removed {counted(stopped, 'update')} of moving statistics: {listing(stopped, 2)}.")
     if left:
         changes.append(f"Left batch norm in training mode where it has no moving statistics: {listing(left, 2)}.")
     return changes
+
+
+def _stop(graph: FlatGraph, updates: Sequence[Update], needed: Collection[str]) -> list[str]:
+    """Often a layer's output waits for its update, and fake quantisation takes its range from one."""
+    for node in (update.node for update in updates):
+        is_reference = not node.op.endswith("VariableOp")
+        graph.put(Node(node.name, "Identity", node.inputs[:1]) if is_reference else Node(node.name, "NoOp"))
+    stopped = [update.node.name for update in updates if update.node.name in needed]
+    return [f"Removed {counted(stopped, 'update')} of moving statistics: {listing(stopped, 2)}."] if stopped else []
 
 
 def _read(graph: FlatGraph, variable: Node) -> Ref:
