@@ -29,3 +29,11 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_fallback():
+    """Otherwise TensorFlow would stand in for any lowering that is broken, and then agree with itself."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("graphkiln.ops.fallback.is_installed", lambda: False)
+        yield

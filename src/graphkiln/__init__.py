@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING, Any
 from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
-    from graphkiln.engine import Engine, build, load
+    from graphkiln.engine import Engine, build, load, load_op_library
 
-__all__ = ["DeviceError", "Engine", "GraphkilnError", "InputError", "ModelError", "UnsupportedError", "build", "load"]
+__all__ = [
+    "DeviceError",
+    "Engine",
+    "GraphkilnError",
+    "InputError",
+    "ModelError",
+    "UnsupportedError",
+    "build",
+    "load",
+    "load_op_library",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -66,7 +66,7 @@ def test_refusals_within_bodies_are_all_listed(load):
         return first, tf.while_loop(lambda y: y[0, 0] < 1, lambda y: [tf.reshape(unsupported(y), tf.shape(y))], [x])
 
     with pytest.raises(
-        UnsupportedError, match=r"Cannot convert 2 .*\n  Transpose: .* at 'cond/.*refused', 'while/.*refused'"
+        UnsupportedError, match=r"Cannot convert 2 .*\n  Transpose: .* at 'cond/.*refused.*', 'while/.*refused'"
     ):
         load(function, X, YES)
 
@@ -77,7 +77,6 @@ def test_an_arm_whose_shapes_do_not_fit_fails_only_if_it_is_taken(load):
 
     engine = load(function, X, YES, shapes=[[None, None], []])
     narrowed = Executor(rebuild(engine.executor.plan.graph, [X.shape, ()]), None)
-    engine = load(function, X, YES, shapes=[[None, None], []], **{})
     for call in (narrowed, engine.executor):
         assert_same(call([X, ~YES[...]])[0], -X)
         with pytest.raises(InputError, match="add"):

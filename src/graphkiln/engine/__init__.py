@@ -2,5 +2,6 @@
 
 from graphkiln.engine.engine import Engine
 from graphkiln.engine.pipeline import build, load
+from graphkiln.ops.fallback import load_op_library
 
-__all__ = ["Engine", "build", "load"]
+__all__ = ["Engine", "build", "load", "load_op_library"]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -87,12 +87,18 @@ class Engine:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         arrays = self._signature.arrange(inputs)
         try:
-            return dict(zip(self.outputs, self.executor(arrays), strict=True))
+            with state.call() if (state := self.executor.state) else nullcontext():
+                return dict(zip(self.outputs, self.executor(arrays), strict=True))
         except (InputError, ModelError) as error:
             given = ", ".join(
                 f"{name!r} {shape_text(each.shape)}" for name, each in zip(self.inputs, arrays, strict=True)
             )
             raise InputError(f"The model cannot run on {given or 'no inputs'}. {error}") from None
+
+    def reset(self) -> None:
+        """Give the variables and tables that calls have changed their first values again."""
+        if self.executor.state:
+            self.executor.state.reset()
 
     def prepare(self, ranges: Mapping[str, ShapeRange] | None = None) -> None:
         """Compile and warm up for these shapes now, so that no call waits. By default, for `self.ranges`."""
@@ -104,6 +110,10 @@ class Engine:
             arrays = self._signature.arrange(blank)
             with suppress(InputError):  # a sound model may refuse blanks: an empty string is no JPEG
                 self.executor(arrays)
+
+    def prepare_for(self, inputs: Mapping[str, Any]) -> None:
+        """As `prepare`, for the shapes that these very inputs lead to."""
+        self.run(inputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that holds all that `graphkiln.load` needs. A failure leaves any earlier file as it was."""

@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
 ASSERT = "Assert"
 """A host op. It takes a condition and the tensors to show if that is false, and gives True."""
+READ_STATE, WRITE_STATE = "ReadState", "WriteState"
+"""Host ops outside any body. One gives what the last call left in a slot, and the other leaves that for the next."""
+IN_TENSORFLOW, STATEFUL_IN_TENSORFLOW = "TensorFlow", "StatefulTensorFlow"
+"""Host ops that run one node in TensorFlow. They take its NodeDef and then its inputs."""
 
 
 def has_effect(node: Node) -> bool:
     if node.domain == HOST:
-        return node.op_type == ASSERT
+        return node.op_type in (ASSERT, WRITE_STATE, STATEFUL_IN_TENSORFLOW)
     return any(has_effect(each) for body in bodies(node).values() for each in body)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx_ir import Value
 
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, ModelError
 from graphkiln.ir.inference import TypeAndShape
 from graphkiln.ir.values import constant_of, new_constant
 
@@ -62,9 +62,17 @@ def call(function: Callable[..., Any], arrays: Sequence[Any], dtypes: Sequence[n
 
 
 def fold_host_op(
-    op_type: str, inputs: Sequence[Value], types: Sequence[TypeAndShape], attrs: Mapping[str, Any]
+    op_type: str,
+    inputs: Sequence[Value],
+    types: Sequence[TypeAndShape],
+    attrs: Mapping[str, Any],
+    *,
+    insist: bool = False,
 ) -> list[Value] | None:
-    """The op's outputs as constants, or None where it must be left for run time."""
+    """The op's outputs as constants, or None where it must be left for run time.
+
+    To `insist` is to take a result of any size, and a failure as the model's.
+    """
     host_op = HOST_OPS.get(op_type)
     arrays = [array for value in inputs if (array := constant_of(value)) is not None]
     if host_op is None or not host_op.folds or len(arrays) < len(inputs):
@@ -72,7 +80,9 @@ def fold_host_op(
     try:
         function = host_op.bound(arrays, {name: value for name, value in attrs.items() if value is not None})
         results = call(function, arrays, [dtype for dtype, _ in types])
-    except InputError:
+    except InputError as error:
+        if insist:
+            raise ModelError(str(error)) from None
         return None  # it may lie on a path that is never taken; if not, it fails at run time with its name
     growth = sum(result.nbytes for result in results) - sum(array.nbytes for array in arrays)
-    return None if growth > _GROWTH_WORTH_FOLDING else [new_constant(result) for result in results]
+    return None if growth > _GROWTH_WORTH_FOLDING and not insist else [new_constant(result) for result in results]

@@ -58,7 +58,7 @@ def print_text(op: Op, text: Value, *, output_stream: str = "stderr", end: str =
 def truth(op: Op, x: Value) -> Value:
     """A scalar is true unless it is zero or empty. Any other tensor is true if it has elements."""
     dims = shape_of(x)
-    if dims is None and dtype_of(x) == bool:  # a predicate whose rank was lost is no reason to leave the engine
+    if dims is None and dtype_of(x) == np.bool_:  # a predicate whose rank was lost is no reason to leave the engine
         rank, size = op.Size(op.Shape(x)), op.Size(x)
         first = op.Gather(op.Concat(op.reshape(x, [-1]), [False], axis=0), np.int64(0))
         return op.Or(first, op.Greater(op.Mul(rank, size), 0))

@@ -44,7 +44,7 @@ def shape_operand(op: Op, shape: Shape | None) -> Value:
 
 
 def new(op: Op, dtype: np.dtype, length: Value, shape: Value, limit: Value | None = None, **traits: bool) -> Value:
-    """A list whose elements read as zeros until they are written. It may never be longer than a `limit` that is >= 0."""
+    """A list whose elements read as zeros until they are written. It may not grow past a `limit` that is >= 0."""
     limit = limit or op.constant(-1, np.int32)
     known_limit, length = constant_of(limit), scalar(op, op.cast(length, np.int32))
     is_blank = known_limit is not None and bool(known_limit < 0)
@@ -82,9 +82,8 @@ def scatter(op: Op, items: Value, indices: Value, rows: Value, *, grows: bool = 
     before = known_of(items, dtype_of(rows))
     grows, shape = grows or before.grows, spec_of(rows).shape
     after = replace(_having(before, shape and shape[1:]), length=None if grows else before.length)
-    if (
-        before.is_blank and before.length and before.dtype.kind not in "Oc"
-    ):  # ONNX Runtime has no real strings or complex numbers
+    # ONNX Runtime has no real strings or complex numbers.
+    if before.is_blank and before.length and before.dtype.kind not in "Oc":
         rows = _conformed(op, rows, before.declared)
         if _counts_rows(indices, rows) and _numbers(before.length) in (_row_count(rows), [0] if grows else ()):
             after = replace(after, length=scalar(op, op.cast(size_along(op, rows, 0), np.int32)), stacked=rows)
@@ -217,9 +216,9 @@ def _stated(shape: Value | None) -> Shape | None:
 
 def _element_shape(elements: Elements, wanted: Value) -> Shape | None:
     shapes = [_stated(wanted), _stated(elements.declared)]
-    if written := [shape for shape in elements.written if shape is not None]:
-        if len(written) == len(elements.written) and len({len(shape) for shape in written}) == 1:
-            shapes.append(tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*written, strict=True)))
+    written = [shape for shape in elements.written if shape is not None]
+    if len(written) == len(elements.written) and len({len(shape) for shape in written}) == 1:
+        shapes.append(tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*written, strict=True)))
     ranked = [shape for shape in shapes if shape is not None]
     agreeing = (shape for shape in ranked if len(shape) == len(ranked[0]))
     merged = tuple(next((size for size in sizes if size is not None), None) for sizes in zip(*agreeing, strict=True))

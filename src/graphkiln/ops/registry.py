@@ -6,17 +6,21 @@ value outside a `Literal`, is refused.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, get_origin
 
 from onnx_ir import Value
 
+from graphkiln.errors import ModelError
 from graphkiln.ir import Builder
 from graphkiln.ir.host import fold_host_op
 from graphkiln.ir.inference import TypeAndShape
 from graphkiln.ir.values import HOST
-from graphkiln.tfgraph import Node
+from graphkiln.tfgraph.graph import Node, Resources
+
+if TYPE_CHECKING:
+    from graphkiln.ops.handles import Slot
 
 IMPLIED_BY_INPUTS = frozenset(
     "T1 T2 TArgs T_threshold Tfilter Tinput num_args num_params num_params_biases num_params_weights "
@@ -35,12 +39,26 @@ class Op(Builder):
 
     node: Node
     """The TensorFlow node in hand."""
+    resources: Resources
+    state: dict["Slot", Value]
+    """What each variable and table holds at this point."""
+
+    def nested(self) -> Self:
+        inner = super().nested()
+        inner.state = dict(self.state)
+        return inner
+
+    @classmethod
+    def starting(cls, resources: Resources, state: Mapping["Slot", Value], *, may_grow: bool = False) -> Self:
+        op = cls(may_grow=may_grow)
+        op.resources, op.state = resources, dict(state)
+        return op
 
     def host(
         self, op_type: str, inputs: Sequence[Value], types: Sequence[TypeAndShape], **attrs: Any
     ) -> Sequence[Value]:
         """An op of `graphkiln.runtime.host`, with outputs of these `types`."""
-        folded = fold_host_op(op_type, inputs, types, attrs)
+        folded = fold_host_op(op_type, inputs, types, attrs, insist=self.may_grow)
         return folded or self.emit(op_type, inputs, attrs, types=types, domain=HOST)
 
 
@@ -74,7 +92,11 @@ class Lowering:
     def __call__(self, op: Op, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         op.node, op.origin = node, node.name
         function = FOR_COMPLEX[node.op] if node.op in FOR_COMPLEX and _is_complex(node, inputs) else self.function
-        results = function(op, *inputs, **self._keywords(node))
+        try:
+            results = function(op, *inputs, **self._keywords(node))
+        except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
+            # Lowerings trust what TensorFlow checked as it built the graph, and a damaged file breaks that trust.
+            raise ModelError(f"its inputs or attributes do not fit the op ({error!r:.200})") from error
         return results if isinstance(results, list | tuple) else [] if results is None else [results]
 
     def _keywords(self, node: Node) -> dict[str, Any]:

@@ -10,7 +10,20 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import constant_of, dtype_of, fresh_name, shape_of
-from graphkiln.ops.hosting import FLOAT, INDEX, INT64, Dims, hosted, inner, mapped, size_at, sparse_types, stacked, text
+from graphkiln.ops.hosting import (
+    FLOAT,
+    INDEX,
+    INT32,
+    INT64,
+    Dims,
+    hosted,
+    inner,
+    mapped,
+    size_at,
+    sparse_types,
+    stacked,
+    text,
+)
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.signature import STRING
 
@@ -77,7 +90,7 @@ def reduce_join(op: Op, x: Value, axes: Value, *, keep_dims: bool = False, separ
 
 @lowers("UnsortedSegmentJoin")
 def segment_join(
-    op: Op, x: Value, ids: Value, count: Value, *, separator: str = "", Tnumsegments: TfType = TfType("int32")
+    op: Op, x: Value, ids: Value, count: Value, *, separator: str = "", Tnumsegments: TfType = INT32
 ) -> Value:
     rows = shape_of(ids)
     shape = None if rows is None else stacked([None], inner(x, len(rows)))

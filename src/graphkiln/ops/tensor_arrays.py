@@ -1,4 +1,4 @@
-"""TensorArray, in its three versions. The flow stands for the contents (`tfgraph.flows`), and the handle for nothing."""
+"""TensorArray, in three versions. The flow stands for the contents (`tfgraph.flows`), and the handle for nothing."""
 
 from collections.abc import Sequence
 

@@ -10,12 +10,14 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.ir import control
 from graphkiln.ir.values import constant_of
-from graphkiln.ops import lists
+from graphkiln.ops import fallback, handles, lists
+from graphkiln.ops.forbidden import why_forbidden
 from graphkiln.ops.operands import scalar
 from graphkiln.ops.refusals import Refusals
 from graphkiln.ops.registry import LOWERINGS, Op
 from graphkiln.tfgraph import Node, Ref
 from graphkiln.tfgraph.regions import Arm, Branch, Loop, Region
+from graphkiln.tfgraph.resources import WRITERS
 
 Scope = ChainMap[Ref, Value]
 
@@ -27,8 +29,9 @@ class _LeftOutError(Exception):
 class Walk:
     """Past a refused node, others are still checked as far as can be."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_fall_back: bool) -> None:
         self.refusals = Refusals()
+        self._may_fall_back = may_fall_back
 
     def region(self, op: Op, region: Region, scope: Scope) -> Scope:
         """`scope` with the outputs of the region's nodes."""
@@ -52,13 +55,33 @@ class Walk:
             return self._branch(op, item, scope)
         if isinstance(item, Loop):
             return self._loop(op, item, scope)
-        _check(item)
-        results = LOWERINGS[item.op](op, item, [self._value(op, ref, scope) for ref in item.inputs])
-        return {Ref(item.name, port): value for port, value in enumerate(results)}
+        return {Ref(item.name, port): value for port, value in enumerate(self._node(op, item, scope))}
 
-    def _value(self, op: Op, ref: Ref, scope: Scope) -> Value:
+    def _node(self, op: Op, node: Node, scope: Scope) -> Sequence[Value]:
+        self._check(node)
+        op.origin = node.name
+        inputs = [self._value(op, ref, scope, handles.takes_handle(node, at)) for at, ref in enumerate(node.inputs)]
+        try:
+            _check_lowering(node)
+            return LOWERINGS[node.op](op, node, inputs)
+        except UnsupportedError as error:
+            if not self._may_fall_back or why_forbidden(node.op):
+                raise
+            try:
+                return fallback.lower(op, node, inputs)
+            except UnsupportedError as obstacle:
+                raise (error if node.op in LOWERINGS else obstacle) from None
+
+    def _check(self, node: Node) -> None:
+        """As far as can be told without its inputs."""
+        if not self._may_fall_back or why_forbidden(node.op):
+            _check_lowering(node)
+        elif node.op not in LOWERINGS:
+            fallback.definition_of(node)
+
+    def _value(self, op: Op, ref: Ref, scope: Scope, as_handle: bool = False) -> Value:
         if (value := scope.get(ref)) is not None:
-            return op.capture(value)
+            return handles.load(op, value) if handles.is_handle(value) and not as_handle else op.capture(value)
         if ref.node in self.refusals.left_out:
             raise _LeftOutError
         raise UnsupportedError(f"its input {str(ref)!r} is not available")
@@ -66,11 +89,11 @@ class Walk:
     def _openers(self, op: Op, item: Branch | Loop, refs: Sequence[Ref], scope: Scope) -> list[Value]:
         """The values that `item` starts from. Without them, the ops within it can still be checked."""
         try:
-            return [self._value(op, ref, scope) for ref in refs]
+            return [self._value(op, ref, scope, isinstance(item, Loop)) for ref in refs]
         except _LeftOutError:
             for node in _nodes_within(item):
                 try:
-                    _check(node)
+                    self._check(node)
                 except ModelError as error:
                     self.refusals.add(node, error)
             raise
@@ -78,7 +101,7 @@ class Walk:
     def _branch(self, op: Op, branch: Branch, scope: Scope) -> dict[Ref, Value]:
         op.origin = branch.node.name
         selector = scalar(op, *self._openers(op, branch, [branch.selector], scope))
-        is_known = constant_of(selector) is not None
+        is_known, slots = constant_of(selector) is not None, handles.changeable(op)
         for name in branch.ends:
             self.refusals.decided.pop(name, None)
 
@@ -86,7 +109,8 @@ class Walk:
             if first == last:
                 if is_known:
                     self.refusals.decided |= dict.fromkeys(branch.ends, branch.arms[first].roots)
-                return self._arm(inner, branch.arms[first], scope, is_certain=is_known)
+                results = self._arm(inner, branch.arms[first], scope, is_certain=is_known)
+                return [*results, *map(inner.state.__getitem__, slots)]
             inner.origin, middle = branch.node.name, (first + last) // 2
             is_later = selector
             if branch.is_indexed:  # any index out of range chooses the last arm
@@ -95,7 +119,9 @@ class Walk:
                 inner, is_later, lambda each: choose(each, middle + 1, last), lambda each: choose(each, first, middle)
             )
 
-        return dict(zip(branch.arms[0].sources, choose(op, 0, len(branch.arms) - 1), strict=True))
+        results, refs = choose(op, 0, len(branch.arms) - 1), branch.arms[0].sources
+        op.state.update(zip(slots, results[len(refs) :], strict=True))
+        return dict(zip(refs, results, strict=False))
 
     def _arm(self, op: Op, arm: Arm, scope: Scope, *, is_certain: bool) -> list[Value]:
         reasons = self.refusals.reasons
@@ -119,6 +145,7 @@ class Walk:
         initial = self._openers(op, loop, [each.initial for each in loop.variables], scope)
         values = {each.current: value for each, value in zip(loop.variables, initial, strict=True)}
         carried = [each for each in loop.variables if not each.is_fixed]
+        slots = handles.changeable(op) if any(node.op in WRITERS for node in _nodes_within(loop)) else []
 
         def scope_with(changed: Sequence[Value]) -> Scope:
             return scope.new_child(values | {each.current: value for each, value in zip(carried, changed, strict=True)})
@@ -129,17 +156,22 @@ class Walk:
             return scalar(inner, self._value(inner, Ref(loop.node.name), tested))
 
         def step(inner: Op, current: Sequence[Value]) -> tuple[Value, list[Value], list[Value]]:
-            done = self.region(inner, loop.body, scope_with(current))
+            inner.state.update(zip(slots, current[len(carried) :], strict=True))
+            done = self.region(inner, loop.body, scope_with(current[: len(carried)]))
             following = [self._value(inner, each.following, done) for each in carried]
-            return test(inner, following), following, []
+            go = test(inner, following)
+            return go, [*following, *(inner.capture(inner.state[slot]) for slot in slots)], []
 
-        starts = [values[each.current] for each in carried]
+        starts = [self._value(op, each.initial, scope) for each in carried]
+        values.update(zip((each.current for each in carried), starts, strict=True))
         go = test(op, starts)
         if (known := constant_of(go)) is None or known:
-            body = control.loop_body(op, starts, step)
+            body = control.loop_body(op, [*starts, *(op.capture(op.state[slot]) for slot in slots)], step)
             op.origin = loop.node.name
-            finals = _finals(op, go, body, [not each.readers.isdisjoint(lists.STACKING_OPS) for each in carried])
-            values.update(zip((each.current for each in carried), finals, strict=True))
+            are_stacked = [not each.readers.isdisjoint(lists.STACKING_OPS) for each in carried]
+            finals = _finals(op, go, body, are_stacked + [False] * len(slots))
+            values.update(zip((each.current for each in carried), finals, strict=False))
+            op.state.update(zip(slots, finals[len(carried) :], strict=True))
         return {ref: values[each.current] for each in loop.variables for ref in each.exits}
 
 
@@ -155,9 +187,9 @@ def _finals(op: Op, go: Value, body: control.Body, are_stacked: Sequence[bool]) 
     ]
 
 
-def _check(node: Node) -> None:
+def _check_lowering(node: Node) -> None:
     if node.op not in LOWERINGS:
-        raise UnsupportedError("this op is not supported")
+        raise UnsupportedError(why_forbidden(node.op) or "this op is not supported without the `tensorflow` extra")
     if objection := LOWERINGS[node.op].objection(node):
         raise UnsupportedError(objection)
 

@@ -8,13 +8,14 @@ from onnx_ir import Graph, Node, Value
 
 from graphkiln.errors import InputError
 from graphkiln.ir.bodies import IF
-from graphkiln.ir.effects import has_effect, only_checks
+from graphkiln.ir.effects import WRITE_STATE, has_effect, only_checks
 from graphkiln.ir.replay import cut
 from graphkiln.ir.values import constant_of, operands
 from graphkiln.runtime.backend import Accelerator, Runner
 from graphkiln.runtime.cpu import CpuRunner
 from graphkiln.runtime.host import HostRunner
 from graphkiln.runtime.host.checks import CheckError
+from graphkiln.runtime.host.state import State
 from graphkiln.runtime.placement import CPU, PYTHON
 from graphkiln.runtime.plan import Plan, Segment, make_plan
 from graphkiln.runtime.steps import BranchRunner, LoopRunner
@@ -30,6 +31,8 @@ class Executor:
         # The caller owns each output, so none may be an input, a constant or another output.
         self._copied = [value.producer() is None or value in results[:index] for index, value in enumerate(results)]
         self._checks = _Checks(self.plan)
+        self.state = State() if any(node.op_type == WRITE_STATE for node in graph) else None
+        """Calls change it only within `state.call()`, so trials and warm-ups leave no mark."""
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:

@@ -93,7 +93,7 @@ class _Surveyor:
         steady = (value for value in found.graph.inputs if value not in found.erratic)
         self._steady_sizes = {size for value in steady for size in shape_of(value) or ()}
         self._accepted: set[Value] = set()  # erratic, but a heavy layer has kernels built for each shape anyway
-        self._folded = _feeding_geometry(found.graph)  # the accelerator works these out as it builds kernels
+        self._folded = feeding_geometry(found.graph)  # the accelerator works these out as it builds kernels
 
     def run(self) -> Survey:
         for node in self._found.graph:
@@ -194,7 +194,7 @@ def _known_elements(shape: Sequence[int | str]) -> int:
     return math.prod(size for size in shape if isinstance(size, int))
 
 
-def _feeding_geometry(graph: Graph) -> set[Node]:
+def feeding_geometry(graph: Graph) -> set[Node]:
     found: set[Node | None] = set()
     for node in reversed(graph):
         values = operands(node) if node in found and not reads_only_shape(node) else geometry_operands(node)

@@ -67,10 +67,7 @@ def _plan(found: Survey, *, is_whole: bool = False) -> Plan:
     graph, ends = found.graph, {value.producer() for value in found.graph.outputs}
     nodes = [node for node in graph if node not in ends]
     places = {found.placements[node].where for node in nodes}
-    if is_whole and len(places) == 1:
-        stages = [(places.pop(), nodes)]
-    else:
-        stages = staged(found, nodes)
+    stages = [(places.pop(), nodes)] if is_whole and len(places) == 1 else staged(found, nodes)
     # Each branch or loop that Python steps through is a segment of its own.
     parts = [
         (where, list(part))

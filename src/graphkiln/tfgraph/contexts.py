@@ -105,7 +105,7 @@ class Contexts:
             context = context[:-1]
         if len(context) > MAX_DEPTH or context.count(FRAME) > MAX_LOOP_DEPTH:
             raise UnsupportedError(
-                f"Node {node.name!r} is nested too deeply. The limits are {MAX_DEPTH} branches and {MAX_LOOP_DEPTH} loops."
+                f"Node {node.name!r} is nested too deeply. The most is {MAX_DEPTH} levels, or {MAX_LOOP_DEPTH} loops."
             )
         return context
 

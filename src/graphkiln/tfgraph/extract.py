@@ -10,9 +10,9 @@ from graphkiln.tfgraph.endpoints import Endpoints
 from graphkiln.tfgraph.flatten import FlatGraph
 from graphkiln.tfgraph.graph import FEEDER_OPS, PLACEHOLDER_OPS, Endpoint, InferenceGraph, Node, Ref
 from graphkiln.tfgraph.likely import likely_outputs
+from graphkiln.tfgraph.resources import with_resources
 from graphkiln.tfgraph.restore import AVERAGE_SUFFIX, Averages
 from graphkiln.tfgraph.specs import stated_spec
-from graphkiln.tfgraph.variables import freeze
 
 
 def extract(
@@ -32,7 +32,9 @@ def extract(
 
     averages = source.variables and Averages(source.variables, use=moving_averages)
     source = replace(source, variables=averages)
-    result = InferenceGraph(freeze(nodes, graph, source), feeds, fetches)
+    nodes, resources = with_resources(nodes, graph, source)
+    result = InferenceGraph(nodes, feeds, fetches, resources)
+    changes += _about_collections(graph, source)
     result.changes = changes + _about_averages(averages.found if averages else (), moving_averages, source)
     return result
 
@@ -93,6 +95,15 @@ def _about_cuts(graph: FlatGraph, feeds: Endpoints) -> list[str]:
     if engines := [name for name, op in graph.unwrapped.items() if op == tensorrt.ENGINE_OP]:
         changes.append(f"Recovered the graph from {counted(engines, 'TF-TRT engine')}: {listing(engines, 3)}.")
     return changes
+
+
+def _about_collections(graph: FlatGraph, source: Source) -> list[str]:
+    """TensorFlow refuses a whole graph for one stale entry, although inference reads none of these."""
+    return [
+        f"Ignored the collection {key!r}, which names the missing {listing(missing, 2)}."
+        for key, collection in sorted(source.meta_graph.collection_def.items())
+        if (missing := [name for name in collection.node_list.value if Ref.parse(name).node not in graph.definitions])
+    ]
 
 
 def _about_averages(averaged: Collection[str], wanted: bool, source: Source) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from graphkiln.errors import ModelError
+from graphkiln.formats.assets import Assets
 from graphkiln.signature import TensorSpec
 
 PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2")
@@ -50,12 +51,26 @@ class Endpoint:
     """Its type and shape, where the model states them."""
 
 
+@dataclass(frozen=True)
+class Resources:
+    """The files that a graph may read, its tables, and the variables that are not constants."""
+
+    assets: Assets
+    setup: list[Node]
+    """Makes each table and variable, and gives it its first value."""
+    written: frozenset[str]
+    """Those that a call may change."""
+    lasting: frozenset[str]
+    """Of those, the ones that outlast the call."""
+
+
 @dataclass
 class InferenceGraph:
     nodes: list[Node]
-    """What the outputs need, each node after its inputs. Calls are inlined and variables are constants."""
+    """What the outputs need, each node after its inputs. Calls are inlined, and most variables are constants."""
     inputs: dict[str, Endpoint]
     outputs: dict[str, Endpoint]
+    resources: Resources
     changes: list[str] = field(default_factory=list)
     """How it differs from the graph that was saved, in sentences."""
 

@@ -170,7 +170,8 @@ class _Nesting:
     def _branch(self, merges: list[Node]) -> tuple[Branch, list[str]]:
         contexts, depth = self._contexts, self._depth(merges[0].name)
         guard = next(each[depth] for each in map(contexts.of, merges[0].inputs) if len(each) > depth)
-        assert guard is not None
+        if guard is None:
+            raise _irregular(merges[0])
         arms, needs = [], [guard.selector.node] if contexts.producer(guard.selector) else []
         for port in range(guard.ports or 2):
             sources: dict[Ref, Ref | int] = {}

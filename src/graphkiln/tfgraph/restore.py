@@ -72,9 +72,9 @@ class SavedValues:
         if self._checkpoint is None:
             return None
         if self._restore_op:
-            return self._restored[0].get(_identity(variable))
-        place = self._named_place(variable)
-        return place if place.key in self._checkpoint else None
+            return self._restored[0].get(shared_identity(variable))
+        place = self._named_place(variable) if self._checkpoint.files else None
+        return place if place and place.key in self._checkpoint else None
 
     @cached_property
     def _restored(self) -> tuple[dict[str, Place], set[str]]:
@@ -84,7 +84,7 @@ class SavedValues:
             if node.op in ("Assign", "AssignVariableOp") and len(node.inputs) == 2:
                 variable, place = variable_behind(self._graph, node.inputs[0]), self.place_of(node.inputs[1])
                 if variable and place:
-                    places[_identity(variable)] = place
+                    places[shared_identity(variable)] = place
                     if behind(self._graph, node.inputs[1])[1].op == "Reshape":
                         reshaped.add(variable.name)
         return places, reshaped
@@ -107,8 +107,8 @@ class SavedValues:
         return Place(match[1], " ".join([*map(str, whole), ":".join(extents)]))
 
 
-def _identity(variable: Node) -> str:
-    """Nodes that share a name are one variable."""
+def shared_identity(variable: Node) -> str:
+    """Nodes that share a name are one variable, or one table."""
     shared = str(variable.attrs.get("shared_name") or "")
     return variable.name if not shared or shared.startswith(_ANONYMOUS) else shared
 

@@ -16,6 +16,8 @@ from tests.support.pictures import photo, png, saved
 
 raw = tf.raw_ops
 
+BOTH = (True, False)
+
 
 def files_case(name, decode, *files):
     case(name, lambda *each: list(map(decode, each)), *(np.array(file, object) for file in files), free=False)
@@ -50,7 +52,7 @@ files_case("jpeg-recovered", lambda x: tf.io.decode_jpeg(x, try_recover_truncate
 WINDOWS = [[0, 0, 37, 53], [3, 5, 20, 11], [16, 16, 8, 16], [1, 17, 30, 35], [5, 32, 9, 3], [0, 2, 4, 1]]
 files_case(
     "jpeg-cropped",
-    lambda x: [tf.io.decode_and_crop_jpeg(x, each, fancy_upscaling=fancy) for each in WINDOWS for fancy in (1, 0)],
+    lambda x: [tf.io.decode_and_crop_jpeg(x, each, fancy_upscaling=fancy) for each in WINDOWS for fancy in BOTH],
     *JPEGS,
 )
 
@@ -121,10 +123,10 @@ case(
 case(
     "decode-raw",
     lambda x, odd: [
-        *(tf.io.decode_raw(x, t, little) for t in (tf.uint8, tf.int16, tf.float32, tf.int64) for little in (1, 0)),
+        *(tf.io.decode_raw(x, t, little) for t in (tf.uint8, tf.int16, tf.float32, tf.int64) for little in BOTH),
         tf.io.decode_raw(x[0, 0], tf.float16),
         tf.io.decode_raw(x[:0], tf.int32),
-        *(tf.io.decode_raw(odd, tf.uint16, little, fixed_length=4) for little in (1, 0)),
+        *(tf.io.decode_raw(odd, tf.uint16, little, fixed_length=4) for little in BOTH),
     ],
     strings(b"12345678", b"\x01\2\3\4\0\0\0\0").reshape(2, 1),
     strings(b"", b"ab", b"abcd", b"abcdefg"),

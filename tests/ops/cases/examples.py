@@ -9,7 +9,9 @@ from tests.support.examples import batch, example
 raw, io = tf.raw_ops, tf.io
 
 EXAMPLES = batch(
-    example(id=[2**62], size=[1.5, np.nan], words=[b"a\0", b"\xff"], pairs=[1, 2, 3, -4], other=[1.0]),
+    example(
+        id=[2**62], size=[1.5, np.nan], words=[b"a\0", b"\xff"], pairs=[1, 2, 3, -4], other=[1.0], phrase=[b"p", b"q"]
+    ),
     example(id=[-1], size=None, words=bytes, label=[b"x"]),
     example(id=[0], words=[b"old"], pairs=[5, 6]) + example(words=[b"", b"new", b"c"]),  # the later one counts
 )
@@ -20,7 +22,7 @@ FEATURES = {
     "pairs": io.FixedLenSequenceFeature([2], tf.int64, allow_missing=True, default_value=9),
     "words": io.VarLenFeature(tf.string),
     "absent": io.VarLenFeature(tf.float32),
-    "ragged": io.RaggedFeature(tf.string, "words", row_splits_dtype=tf.int32),
+    "ragged": io.RaggedFeature(tf.string, "phrase", row_splits_dtype=tf.int32),
 }
 
 
@@ -33,7 +35,7 @@ case(
     lambda x: flat([io.parse_example(each, FEATURES) for each in (x, x[:0], x[0], x[1])]),
     EXAMPLES,
 )
-OLD = {"sparse_types": [tf.string], "dense_shapes": [[], [-1, 2]]}
+OLD = {"sparse_types": [tf.string], "dense_shapes": [[], [None, 2]]}
 
 
 def defaults():
@@ -60,7 +62,7 @@ case(
 
 SEQUENCES = batch(
     example({"points": [[1.0, 2.0], [3.0, 4.0]], "tags": [[b"a"], bytes, [b"b", b"c"]]}, id=[1], words=[b"w"]),
-    example({"points": [[5.0, 6.0]], "names": [[b"n"], [b"m"]]}, id=[2]),
+    example({"points": [[5.0, 6.0]], "names": [[b"n"], [b"m"]], "runs": [[1, 2], int, [3]]}, id=[2]),
     example({"points": [], "tags": [None, [b"d"]]}, id=[3], label=[b"x"]),
 )
 CONTEXT = {key: FEATURES[key] for key in ("id", "label", "words", "ragged")}
@@ -68,7 +70,7 @@ STEPS = {
     "points": io.FixedLenSequenceFeature([2], tf.float32),
     "names": io.FixedLenSequenceFeature([], tf.string, allow_missing=True),
     "tags": io.VarLenFeature(tf.string),
-    "ragged_tags": io.RaggedFeature(tf.string, "tags"),
+    "ragged_steps": io.RaggedFeature(tf.int64, "runs"),
 }
 case(
     "sequence-examples",

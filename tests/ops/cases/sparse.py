@@ -126,7 +126,7 @@ sparse_case(
             indices=[words.indices],
             values=[words.values],
             shapes=[words.dense_shape],
-            dense_inputs=[numbers],
+            dense_inputs=[names],
             hashed_output=False,
             num_buckets=0,
             hash_key=0,
@@ -164,7 +164,7 @@ def ragged_case(name, function, values, *splits):
 def moves(x):
     return [
         x.to_tensor(),
-        x.to_tensor(x.flat_values[0], [5, 2, *[None] * (x.shape.rank - 2)]),
+        x.to_tensor(x.flat_values[0], shape=[5, 2, *[None] * (x.shape.rank - 2)]),
         tf.RaggedTensor.from_value_rowids(x.values, x.value_rowids(), x.nrows(), validate=False).to_tensor(),
         x.to_sparse(),
         raw.RaggedGather(

@@ -52,7 +52,9 @@ def segment_join(x: np.ndarray, ids: np.ndarray, count: np.ndarray, separator: n
     order = np.argsort(ids.reshape(-1), kind="stable")
     columns = x.reshape(ids.size, math.prod(shape[1:]))[order].T.tolist()
     bounds = itertools.pairwise(splits_of(np.bincount(ids.reshape(-1), minlength=shape[0])).tolist())
-    return strings(separator.item().join(each[start:end]) for start, end in bounds for each in columns).reshape(shape)
+    # TensorFlow puts no separator after nothing.
+    segments = (itertools.dropwhile(b"".__eq__, each[start:end]) for start, end in bounds for each in columns)
+    return strings(map(separator.item().join, segments)).reshape(shape)
 
 
 @computes("SplitAtAny")

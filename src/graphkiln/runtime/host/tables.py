@@ -48,7 +48,8 @@ class _Table:
             raise InputError(f"the table maps {type_name(self.keys.dtype)} to {type_name(self.values.dtype)}")
         values = np.concatenate([self.values, values.reshape(keys.size, *self.values.shape[1:])])
         both = replace(self, keys=np.concatenate([self.keys, keys.reshape(-1)]), values=values)
-        return both.only([row for key, row in both.rows.items() if key not in items(self.markers)])
+        markers = items(self.markers)
+        return both.only([row for key, row in both.rows.items() if key not in markers])
 
 
 # Nodes that read one table share one index, which goes when the last of them does.
@@ -65,9 +66,10 @@ def _reads_table(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., A
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def prepare(known: np.ndarray | None, *_: object) -> Callable[..., Any]:
-            kept = [] if known is None else [_opened(known)]
-            for table in kept:
-                table.rows  # noqa: B018
+            if known is not None:
+                (constant := _opened(known)).rows  # noqa: B018
+                return lambda _, *operands: function(constant, *operands)
+            kept: list[_Table] = []
 
             def run(packed: np.ndarray, *operands: np.ndarray) -> Any:
                 kept[:] = [table := _opened(packed)]
@@ -118,10 +120,10 @@ def remove(table: np.ndarray, keys: np.ndarray) -> bytes:
 
 
 @computes("TableFill")
-def fill(table: np.ndarray, keys: np.ndarray, values: np.ndarray) -> bytes:
-    """A key may come again, but only with the same value."""
+def fill(table: np.ndarray, keys: np.ndarray, values: np.ndarray, *, strict: bool) -> bytes:
+    """If `strict`, a key may come again only with the same value."""
     filled = _opened(table).only([]).with_entries(keys, values)
-    if len(filled.keys) < keys.size and not filled.markers.size:
+    if strict and len(filled.keys) < keys.size:
         kept = filled.values[[filled.rows[key] for key in items(keys)]]
         differs = (kept != values.reshape(kept.shape)).reshape(keys.size, -1).any(1)
         for key in keys.reshape(-1)[differs]:
@@ -154,4 +156,4 @@ def from_text(
 
     empty = _opened(table)
     columns = ((key, empty.keys.dtype), (value, empty.values.dtype))
-    return fill(table, *(np.fromiter(column(index, dtype), dtype) for index, dtype in columns))
+    return fill(table, *(np.fromiter(column(index, dtype), dtype) for index, dtype in columns), strict=True)
