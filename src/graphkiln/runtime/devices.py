@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from graphkiln.errors import DeviceError, InputError, listing
 
 if TYPE_CHECKING:
-    from graphkiln.runtime.cuda import CudaBackend
+    from graphkiln.runtime.cuda.backend import CudaBackend
 
 DEVICES = ("auto", "cpu", "cuda")
 INTERPRETER = "interpreter"
@@ -45,6 +45,6 @@ def _open_cuda(device: str, precision: str) -> "CudaBackend":
         raise DeviceError("No NVIDIA GPU was found. Check that `nvidia-smi` lists one, or use the device 'cpu'.")
     if not all(importlib.util.find_spec(name) for name in ("cuda", "joblib", "torch", "triton")):
         raise DeviceError("The GPU engine is not installed. Add it with: pip install 'graphkiln[gpu]'")
-    from graphkiln.runtime.cuda import CudaBackend
+    from graphkiln.runtime.cuda.backend import CudaBackend
 
     return CudaBackend(precision, interpreted=device == INTERPRETER)

@@ -1,0 +1,153 @@
+"""An NVIDIA GPU. PyTorch supplies its memory, and the driver does the rest."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver as cu
+
+from graphkiln.errors import DeviceError
+from graphkiln.runtime.cuda.device.compiler import Binary, Kernel, compile_all
+from graphkiln.runtime.cuda.device.driver import OUT_OF_MEMORY, checked
+from graphkiln.runtime.cuda.device.graphs import Function, Graph, Library
+from graphkiln.runtime.cuda.device.interface import Replay, Step, rounded_up
+from graphkiln.runtime.cuda.kernels.tactic import Target
+from graphkiln.runtime.cuda.store import Store
+
+_FUNCTIONS: dict[Kernel, Function] = {}
+"""Loaded once for the process, so that a new version of a model adds none."""
+
+
+@dataclass
+class _Staging:
+    memory: np.ndarray
+    done: Any
+
+
+class Gpu:
+    """All work goes to one stream, each call's at once, so programs can share their memory."""
+
+    name = "cuda"
+
+    def __init__(self, store: Store, *, tf32: bool) -> None:
+        if not torch.cuda.is_available():
+            raise DeviceError("This build of PyTorch cannot use the GPU. Install one for your driver's CUDA version.")
+        self._index, self._store = torch.cuda.current_device(), store
+        card = torch.cuda.get_device_properties(self._index)
+        capability = card.major * 10 + card.minor
+        self.target = Target(
+            card.name,
+            capability,
+            card.multi_processor_count,
+            card.shared_memory_per_block_optin,
+            cycles_per_second=card.clock_rate * 1e3,
+            bytes_per_second=card.memory_clock_rate * 1e3 * card.memory_bus_width / 4,  # two transfers in a cycle
+            tf32=tf32 and capability >= 80,
+            overlaps=capability >= 90,
+        )
+        self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(self._index))))
+        self._enter()
+        self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._library = Library(self.target)
+        self._queueing = threading.Lock()
+        self._idle: list[_Staging] = []
+        self._events: dict[int, Any] = {}
+        self._clock = [checked(cu.cuEventCreate(0)) for _ in range(2)]
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        try:
+            return torch.empty(rounded_up(nbytes), dtype=torch.uint8, device=self._index)
+        except torch.OutOfMemoryError:
+            raise DeviceError(OUT_OF_MEMORY) from None
+
+    def upload(self, content: np.ndarray) -> torch.Tensor:
+        self._enter()
+        block = self.allocate(content.nbytes)
+        checked(cu.cuMemcpyHtoDAsync(block.data_ptr(), content.ctypes.data, content.nbytes, self._stream))
+        checked(cu.cuStreamSynchronize(self._stream))
+        return block
+
+    def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
+        self._enter()
+        wanted, failures = [kernel for kernel in dict.fromkeys(kernels) if kernel not in _FUNCTIONS], {}
+        saved = {kernel: self._store.get(kernel.digest) for kernel in wanted}
+        binaries: dict[Kernel, Binary | str] = {k: Binary.from_bytes(each) for k, each in saved.items() if each}
+        if missing := [kernel for kernel in wanted if kernel not in binaries]:
+            binaries.update(zip(missing, compile_all(missing), strict=True))
+        for kernel, binary in binaries.items():
+            if isinstance(binary, str):
+                failures[kernel] = binary
+                continue
+            if not saved[kernel]:
+                self._store.put(kernel.digest, bytes(binary))
+            if binary.shared_memory > self.target.shared_memory:
+                failures[kernel] = "it needs more shared memory than the GPU has"
+            else:
+                _FUNCTIONS[kernel] = _function(kernel, binary)
+        return failures
+
+    def record(self, steps: Sequence[Step]) -> Replay:
+        self._enter()
+        try:
+            return Graph(steps, _FUNCTIONS, self._library, self._stream)
+        except torch.OutOfMemoryError:
+            raise DeviceError(OUT_OF_MEMORY) from None
+
+    def seconds(self, replay: Replay, repeats: int) -> float:
+        self._enter()
+        start, end = self._clock
+        with self._queueing:
+            replay()  # keeps the GPU busy while the rest is queued
+            checked(cu.cuEventRecord(start, self._stream))
+            for _ in range(repeats):
+                replay()
+            checked(cu.cuEventRecord(end, self._stream))
+            checked(cu.cuEventSynchronize(end))
+            return checked(cu.cuEventElapsedTime(start, end)) / 1000 / repeats
+
+    @contextmanager
+    def staging(self, nbytes: int) -> Iterator[np.ndarray]:
+        """Pinned, so that copies run at the bus's speed. There is one for each call in flight."""
+        self._enter()
+        try:
+            staging = self._idle.pop()
+        except IndexError:
+            staging = _Staging(np.empty(0, np.uint8), checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        try:
+            if staging.memory.nbytes < nbytes:
+                staging.memory = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
+            self._events[id(staging.memory)] = staging.done
+            yield staging.memory
+        finally:
+            self._events.pop(id(staging.memory), None)
+            self._idle.append(staging)
+
+    def run(self, replay: Replay, block: torch.Tensor, staging: np.ndarray, up: slice, down: slice) -> None:
+        device, host, stream, done = block.data_ptr(), staging.ctypes.data, self._stream, self._events[id(staging)]
+        with self._queueing:
+            checked(cu.cuMemcpyHtoDAsync(device + up.start, host + up.start, up.stop - up.start, stream))
+            replay()
+            checked(cu.cuMemcpyDtoHAsync(host + down.start, device + down.start, down.stop - down.start, stream))
+            checked(cu.cuEventRecord(done, stream))
+        checked(cu.cuEventSynchronize(done))
+
+    def _enter(self) -> None:
+        """The driver keeps a context for each thread, and any thread may call."""
+        checked(cu.cuCtxSetCurrent(self._context))
+
+
+def _function(kernel: Kernel, binary: Binary) -> Function:
+    handle = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), kernel.name.encode()))
+    most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(cu.cuFuncSetAttribute(handle, most, binary.shared_memory))
+    if CARVEOUT:
+        carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(cu.cuFuncSetAttribute(handle, carveout, 100))
+    return Function(handle, binary.shared_memory)
+
+
+CARVEOUT = False

@@ -1,0 +1,79 @@
+"""What the back end asks of a device."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from graphkiln.runtime.cuda.device.compiler import Kernel
+from graphkiln.runtime.cuda.kernels.tactic import Call, Target
+from graphkiln.runtime.cuda.views import View
+
+Replay = Callable[[], None]
+"""Queues recorded work."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A view whose buffer starts `start` bytes into a block of memory."""
+
+    view: View
+    block: torch.Tensor
+    start: int
+
+    @property
+    def address(self) -> int:
+        return self.block.data_ptr() + self.start + self.view.offset * self.view.dtype.itemsize
+
+    def tensor(self) -> torch.Tensor:
+        view = self.view
+        # PyTorch tells a layout by its strides, even those of axes of size 1.
+        inner = max(size * stride for size, stride in ((1, 1), *zip(view.shape, view.strides, strict=True)))
+        strides = [stride if size > 1 else inner for size, stride in zip(view.shape, view.strides, strict=True)]
+        elements = self.block.view(torch_type(view.dtype))
+        return elements.as_strided(view.shape, strides, self.start // view.dtype.itemsize + view.offset)
+
+
+@dataclass(frozen=True)
+class Step:
+    call: Call
+    arguments: Sequence[Placed | int]
+    after: Sequence[int]
+    """The earlier steps that it waits for."""
+
+
+class Device(Protocol):
+    name: str
+    target: Target
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        """A block of bytes, with anything in them."""
+
+    def upload(self, content: np.ndarray) -> torch.Tensor:
+        """A block with these bytes."""
+
+    def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
+        """Make kernels ready to launch. Returns those that cannot be, each with the reason."""
+
+    def record(self, steps: Sequence[Step]) -> Replay: ...
+
+    def seconds(self, replay: Replay, repeats: int) -> float:
+        """The device's time for one replay."""
+
+    def staging(self, nbytes: int) -> AbstractContextManager[np.ndarray]:
+        """Host memory for one call's inputs and outputs."""
+
+    def run(self, replay: Replay, block: torch.Tensor, staging: np.ndarray, up: slice, down: slice) -> None:
+        """Copy the bytes `up` to the same place in `block`, replay, copy the bytes `down` back, and wait."""
+
+
+def torch_type(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def rounded_up(nbytes: int) -> int:
+    """Buffers and blocks start and end at multiples of this, which suits every element type and library."""
+    return -(-max(nbytes, 1) // 256) * 256

@@ -1,0 +1,104 @@
+"""Put a kernel's source together, and keep track of its arguments."""
+
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graphkiln.runtime.cuda.device.compiler import Kernel
+from graphkiln.runtime.cuda.fusion import Group
+from graphkiln.runtime.cuda.kernels.tactic import Launch, Target
+from graphkiln.runtime.cuda.kernels.types import pointer_type
+from graphkiln.runtime.cuda.views import View
+
+_LARGEST_32_BIT_BUFFER = 2**30  # bytes, which leaves room for the offsets of a tile that overhangs
+
+_FUNCTIONS = {
+    "largest(a, b)": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "smallest(a, b)": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "product(a, b)": "a * b",
+}
+
+
+def _assembly(instruction: str, constraints: str, result: str, pure: bool = True) -> str:
+    return f'tl.inline_asm_elementwise("{instruction}", "{constraints}", [x], tl.{result}, {pure}, 1)'
+
+
+# The interpreter has its own.
+_INSTRUCTIONS = {
+    "prefetch(x)": _assembly("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", "int32", pure=False),
+    "quick_tanh(x)": _assembly("tanh.approx.f32 $0, $1;", "=r,r", "float32"),
+    "to_bfloat16(x)": "x.to(tl.bfloat16)",
+    "to_float8(x)": "x.to(tl.float8e4nv)",
+    "to_int8(x)": _assembly("cvt.rni.sat.s8.f32 $0, $1;", "=r,r", "int32") + ".to(tl.int8)",
+    "to_tf32(x)": _assembly("cvt.rna.tf32.f32 $0, $1;", "=r,r", "float32"),
+}
+
+
+class Code:
+    def __init__(self, group: Group, target: Target) -> None:
+        self.target = target
+        self._lines: list[str] = []
+        self._depth = 1
+        self._arguments: list[View | int] = []
+        self._pointers: dict[tuple[object, ...], str] = {}
+        self._serial = 0
+        largest = max(buffer.nbytes for buffer in group.buffers)
+        self.is_wide = max(largest, group.frame.height * group.frame.width) > _LARGEST_32_BIT_BUFFER
+
+    def write(self, text: str) -> None:
+        self._lines += ["    " * self._depth + line for line in textwrap.dedent(text).strip("\n").splitlines()]
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.write(header)
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def let(self, expression: str) -> str:
+        """A new variable."""
+        self._serial += 1
+        self.write(f"v{self._serial} = {expression}")
+        return f"v{self._serial}"
+
+    def pointer(self, view: View) -> str:
+        key = view.buffer, view.offset, view.dtype
+        if key not in self._pointers:
+            self._pointers[key] = self._argument(view)
+        return self._pointers[key]
+
+    def number(self, value: int) -> str:
+        """A size that is passed at launch, so that one compiled kernel serves every batch size."""
+        return self._argument(value)
+
+    def program_id(self) -> str:
+        return "tl.program_id(0).to(tl.int64)" if self.is_wide else "tl.program_id(0)"
+
+    def wait_for_operands(self) -> None:
+        """Before this, only constants may be touched."""
+        if self.target.overlaps:
+            self.write("cuda.gdc_wait()")
+
+    def let_next_start(self) -> None:
+        if self.target.overlaps:
+            self.write("cuda.gdc_launch_dependents()")
+
+    def launch(self, name: str, grid: tuple[int, int], warps: int, stages: int = 1) -> Launch:
+        body = "\n".join(self._lines)
+        functions = _FUNCTIONS if self.target.is_interpreted else _FUNCTIONS | _INSTRUCTIONS
+        helpers = (f"@jit\ndef {f}:\n    return {text}\n\n" for f, text in functions.items() if f.split("(")[0] in body)
+        parameters = ", ".join(f"arg{index}" for index in range(len(self._arguments)))
+        source = f"{''.join(helpers)}@jit\ndef {name}_kernel({parameters}):\n{body}\n"
+        types = tuple(map(self._parameter_type, self._arguments))
+        aligned = tuple(isinstance(a, View) and a.offset * a.dtype.itemsize % 16 == 0 for a in self._arguments)
+        kernel = Kernel(f"{name}_kernel", source, types, aligned, warps, stages, self.target.capability)
+        return Launch(kernel, grid, tuple(self._arguments))
+
+    def _argument(self, value: View | int) -> str:
+        self._arguments.append(value)
+        return f"arg{len(self._arguments) - 1}"
+
+    def _parameter_type(self, argument: View | int) -> str:
+        if isinstance(argument, int):
+            return "i64" if self.is_wide else "i32"
+        return pointer_type(argument.dtype)

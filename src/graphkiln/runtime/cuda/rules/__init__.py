@@ -1,0 +1,52 @@
+"""Fix a segment's shapes, and rewrite it into the few ops that have kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx_ir import Graph, Node, Value
+
+from graphkiln import rewrite
+from graphkiln.errors import UnsupportedError
+from graphkiln.ir import Builder, groups
+from graphkiln.ir.replay import Known, copy_node, rebuild
+from graphkiln.ir.values import constant_of, new_constant, operands
+from graphkiln.rewrite.driver import apply_rules
+from graphkiln.runtime.cuda.geometry import fixed_shape
+from graphkiln.runtime.cuda.kernels.tactic import Target
+from graphkiln.runtime.cuda.rules import convolutions, movement, reductions, transformers
+from graphkiln.runtime.cuda.rules.siblings import merge_siblings
+
+_EXPANSIONS = (*convolutions.EXPANSIONS, *movement.EXPANSIONS, *reductions.EXPANSIONS)
+EXPANDED_OPS = frozenset(op_type for each in _EXPANSIONS for op_type in each.op_types) | {"Range"}
+
+
+class EmptyTensorError(UnsupportedError):
+    """A kernel needs at least one element."""
+
+
+def specialise(graph: Graph, known: Sequence[Known], target: Target) -> Graph:
+    graph = rebuild(graph, known, _fold_all_but_copies)
+    apply_rules(graph, (*rewrite.RULES, *movement.RULES, *reductions.RULES), may_grow=True)
+    if any(0 in fixed_shape(value) for node in graph for value in (*operands(node), *node.outputs)):
+        raise EmptyTensorError
+    apply_rules(graph, transformers.RULES)
+    apply_rules(graph, (*_EXPANSIONS, *convolutions.RULES, *reductions.RULES), may_grow=True)
+    merge_siblings(graph)
+    if target.tf32:
+        _round_weights(graph)
+    return graph
+
+
+def _fold_all_but_copies(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
+    op.may_grow = node.op_type not in ("ConstantOfShape", "DequantizeLinear", "Expand")
+    return copy_node(op, node, inputs)
+
+
+def _round_weights(graph: Graph) -> None:
+    """To TF32, once, where a kernel would have to do it at every load."""
+    for node in graph:
+        if node.op_type in (*groups.HEAVY, "Attention"):
+            for index, array in enumerate(map(constant_of, node.inputs[:3])):
+                if array is not None and array.dtype == np.float32:
+                    rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+                    node.replace_input_with(index, new_constant(np.where(np.isnan(array), array, rounded)))

@@ -1,0 +1,86 @@
+"""Bring every convolution and matrix product to the one form that the product kernel takes."""
+
+import math
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from graphkiln.ir import Builder
+from graphkiln.ir.values import attributes, made_by, operands, optional_operand
+from graphkiln.rewrite.driver import only_use, rule
+from graphkiln.runtime.cuda.geometry import Window, fixed_shape
+from graphkiln.runtime.cuda.kernels.tactic import ceil_div
+from graphkiln.runtime.cuda.rules.movement import channels_first, channels_last
+
+
+def _with_bias(op: Builder, x: Value, bias: Value | None) -> Value:
+    return op.Add(x, op.reshape(bias, [-1] + [1] * (len(fixed_shape(x)) - 2))) if bias else x
+
+
+@rule("Conv")
+def split_bias(op: Builder, node: Node) -> Value | None:
+    if not (bias := optional_operand(node, 2)):
+        return None
+    return _with_bias(op, op.Conv(*node.inputs[:2], **attributes(node)), bias)
+
+
+@rule("Conv")
+def pool_after_projection(op: Builder, node: Node) -> Value | None:
+    """Both are linear. The pool then has fewer channels, and the projection can join its siblings."""
+    x, weights = operands(node)
+    if not (pool := made_by(x, "AveragePool")) or not only_use(x) or math.prod(fixed_shape(weights)[2:]) > 1:
+        return None
+    source, result = fixed_shape(operands(pool)[0]), fixed_shape(node.outputs[0])
+    if source[2:] != fixed_shape(x)[2:] or source[2:] != result[2:] or result[1] > source[1]:
+        return None
+    if any(Window.of(node).before) or max(Window.of(node).strides) > 1:
+        return None
+    return op.AveragePool(op.Conv(pool.inputs[0], weights, **attributes(node)), **attributes(pool))
+
+
+@rule("ConvTranspose")
+def transposed_convolution(op: Builder, node: Node) -> Value:
+    """A plain convolution with a set of filters for each position within a stride, whose results are interleaved."""
+    attrs, (x, weights), bias = attributes(node), operands(node)[:2], optional_operand(node, 2)
+    (batch, channels, *sizes), rank, count = fixed_shape(node.outputs[0]), len(fixed_shape(x)) - 2, attrs.get("group", 1)
+    strides, dilations = (attrs.get(name) or [1] * rank for name in ("strides", "dilations"))
+    crops, per_group = (attrs.get("pads") or [0] * rank)[:rank], channels // count
+    for axis in range(rank):  # each axis of the kernel becomes two: its taps, reversed, and the position
+        weights = _by_position(op, weights, 2 + 2 * axis, strides[axis], dilations[axis])
+    taps = fixed_shape(weights)[2::2]
+    grouped = op.reshape(weights, [count, -1, *fixed_shape(weights)[1:]])
+    order = [0, *range(4, 4 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)]
+    filters = op.reshape(op.Transpose(grouped, perm=order), [channels * math.prod(strides), -1, *taps])
+    reach = [ceil_div(size + crop, stride) for size, crop, stride in zip(sizes, crops, strides, strict=True)]
+    after = np.maximum(np.subtract(reach, fixed_shape(x)[2:]), 0).tolist()
+    tiled = bias and op.reshape(op.Tile(op.reshape(bias, [count, 1, -1]), [1, math.prod(strides), 1]), [-1])
+    dense = channels_last(op, op.Conv(x, filters, tiled, group=count, pads=[size - 1 for size in taps] + after))
+    steps = fixed_shape(dense)[1:-1]
+    apart = op.reshape(dense, [batch, *steps, count, *strides, per_group])
+    pairs = (each for axis in range(rank) for each in (1 + axis, rank + 2 + axis))
+    woven = op.Transpose(apart, perm=[0, *pairs, rank + 1, 2 * rank + 2])
+    whole = op.reshape(woven, [batch, *np.multiply(steps, strides).tolist(), channels])
+    return channels_first(op, op.Slice(whole, list(crops), np.add(crops, sizes), list(range(1, rank + 1))))
+
+
+def _by_position(op: Builder, weights: Value, axis: int, stride: int, dilation: int) -> Value:
+    shape = fixed_shape(weights)
+    size = shape[axis]
+    offsets = np.arange(ceil_div((size - 1) * dilation + 1, stride) * stride).reshape(-1, stride)[::-1]
+    picks = np.where((offsets % dilation == 0) & (offsets // dilation < size), offsets // dilation, size)
+    with_zero = op.Pad(weights, [0] * len(shape) + [int(each == axis) for each in range(len(shape))])
+    return op.Gather(with_zero, picks, axis=axis)
+
+
+@rule("MatMul")
+def vectors_as_matrices(op: Builder, node: Node) -> Value | None:
+    left, right = operands(node)
+    if min(len(fixed_shape(left)), len(fixed_shape(right))) > 1:
+        return None
+    left = left if len(fixed_shape(left)) > 1 else op.Unsqueeze(left, [0])
+    right = right if len(fixed_shape(right)) > 1 else op.Unsqueeze(right, [1])
+    return op.reshape(op.MatMul(left, right), np.array(fixed_shape(node.outputs[0]), np.int64))
+
+
+RULES = (pool_after_projection,)
+EXPANSIONS = (split_bias, transposed_convolution, vectors_as_matrices)

@@ -1,0 +1,84 @@
+"""Layers that read the same tensor become one wider layer: Inception's projections, and query, key and value."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from onnx_ir import Graph, Node, Value
+
+from graphkiln.ir import Builder, groups
+from graphkiln.ir.builder import remove_unused
+from graphkiln.ir.values import attributes, constant_of, dtype_of, operands, origin
+from graphkiln.rewrite.driver import only_use
+from graphkiln.runtime.cuda.geometry import fixed_shape
+
+_WHOLE_VECTORS = 8  # elements; a part that is no multiple of this would spoil the next one's alignment
+
+
+def merge_siblings(graph: Graph) -> None:
+    families: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in graph:
+        if node.op_type in ("Conv", "MatMul") and (weights := constant_of(node.inputs[1])) is not None:
+            is_plain = attributes(node).get("group", 1) == 1 if node.op_type == "Conv" else weights.ndim == 2
+            if is_plain and fixed_shape(node.outputs[0])[_axis(node)] % _WHOLE_VECTORS == 0:
+                families[node.inputs[0], _form(node), weights.shape[2:], weights.dtype].append(node)
+    op = Builder(graph, may_grow=True)
+    for layers in families.values():
+        if len(layers) > 1:
+            op.before, op.origin = layers[0], origin(layers[0])
+            _merge(op, layers)
+    remove_unused(graph)
+
+
+def _axis(layer: Node) -> int:
+    """That of its channels, counted from the end."""
+    return 1 - len(fixed_shape(layer.outputs[0])) if layer.op_type == "Conv" else -1
+
+
+def _form(node: Node) -> Hashable:
+    return node.op_type, repr(attributes(node)), len(node.inputs)
+
+
+def _merge(op: Builder, layers: Sequence[Node]) -> None:
+    first, axis, parts = layers[0], _axis(layers[0]), [layer.outputs[0] for layer in layers]
+    widths = [fixed_shape(part)[axis] for part in parts]
+    shape = list(fixed_shape(parts[0]))
+    shape[axis] = sum(widths)
+    weights = op.Concat(*(layer.inputs[1] for layer in layers), axis=0 if first.op_type == "Conv" else 1)
+    [whole] = op.emit(first.op_type, [first.inputs[0], weights], attributes(first), types=[(dtype_of(parts[0]), tuple(shape))])
+    # As long as they go on alike, as with a bias and an activation, they go on as one.
+    while all(map(only_use, parts)):
+        nodes = [part.consumers()[0] for part in parts]
+        if (joined := _joined(op, nodes, parts, whole, axis)) is None:
+            break
+        whole, parts = joined, [node.outputs[0] for node in nodes]
+    for old, new in zip(parts, op.emit("Split", [whole, widths], {"axis": axis}, outputs=len(parts)), strict=True):
+        old.replace_all_uses_with(new)
+
+
+def _joined(op: Builder, nodes: list[Node], parts: list[Value], whole: Value, axis: int) -> Value | None:
+    first, shapes = nodes[0], [fixed_shape(node.outputs[0]) for node in nodes]
+    if len({(_form(node), node.inputs.index(part)) for node, part in zip(nodes, parts, strict=True)}) > 1:
+        return None
+    if first.op_type == "Reshape" and axis == -1:
+        keeps_columns = all(shape == (*shapes[0][:-1], fixed_shape(part)[-1]) for shape, part in zip(shapes, parts, strict=True))
+        return op.reshape(whole, [*shapes[0][:-1], -1]) if keeps_columns else None
+    if first.op_type not in groups.ELEMENTWISE - {"Identity"} or shapes != list(map(fixed_shape, parts)):
+        return None
+    if any(len(operands(node)) < len(node.inputs) for node in nodes):
+        return None
+    inputs: list[Value | np.ndarray] = []
+    for values in zip(*map(operands, nodes), strict=True):
+        arrays = [array for value in values if (array := constant_of(value)) is not None]
+        if list(values) == parts:
+            inputs.append(whole)
+        elif len(arrays) < len(values):
+            return None
+        elif all(array.ndim == 0 and array == arrays[0] for array in arrays):
+            inputs.append(arrays[0])
+        elif first.op_type != "Clip" and all(a.size == (*[1] * -axis, *a.shape)[axis] for a in arrays):
+            columns = (np.broadcast_to(a.reshape(-1), shape[axis]) for a, shape in zip(arrays, shapes, strict=True))
+            inputs.append(np.concatenate(list(columns)).reshape(-1, *[1] * (-1 - axis)))
+        else:
+            return None
+    return op.emit(first.op_type, inputs, attributes(first))[0]

@@ -1,0 +1,30 @@
+"""Which nodes the GPU takes. The others run on the CPU, and the user is told why."""
+
+from onnx_ir import Node
+
+from graphkiln.ir import groups
+from graphkiln.ir.values import dtype_of, operands
+from graphkiln.runtime.cuda.fusion.fuser import FUSED_OPS
+from graphkiln.runtime.cuda.kernels.tactic import Target
+from graphkiln.runtime.cuda.kernels.types import FLOAT8, is_floating
+from graphkiln.runtime.cuda.rules import EXPANDED_OPS
+
+_MULTIPLIED = frozenset({"bfloat16", "float16", "float32"})
+
+
+def objection(node: Node, target: Target) -> str | None:
+    dtypes = {dtype_of(value) for value in (*operands(node), *node.outputs)}
+    first = dtype_of(operands(node)[0])
+    if node.op_type not in FUSED_OPS | EXPANDED_OPS | {"Shape", "Size"}:
+        return f"the GPU has no kernel for its {node.op_type}; it costs little if it is near the model's start or end"
+    if node.op_type == "MaxPool" and len(node.outputs) > 1:
+        return "the GPU's pools do not give the places of their maxima"
+    if odd := sorted(dtype.name for dtype in dtypes if dtype.kind not in "biu" and not is_floating(dtype)):
+        return f"the GPU's kernels do not take {odd[0]}"
+    if node.op_type in groups.HEAVY and first.name not in _MULTIPLIED:
+        return f"the GPU multiplies matrices of float32 and narrower floats, and not of {first.name}"
+    if FLOAT8 in dtypes and target.capability < 89:
+        return "this GPU has no FP8; build the engine in int8 or fp16"
+    if node.op_type == "Pow" and not is_floating(first):
+        return "the GPU has no kernel for powers of integers"
+    return None
