@@ -23,6 +23,11 @@ Dim = int | str
 _serial = itertools.count()
 
 
+class UnknownRankError(UnsupportedError):
+    value: Value | None = None
+    """The one whose rank was wanted."""
+
+
 def fresh_name(prefix: str) -> str:
     return f"{prefix}{next(_serial)}"
 
@@ -61,7 +66,9 @@ def dims_of(value: Value) -> tuple[Dim, ...]:
     """The shape, for code that cannot do without its rank."""
     shape = shape_of(value)
     if shape is None:
-        raise UnsupportedError("the rank of its input is not known; state the model's input shapes with --shape")
+        error = UnknownRankError("the rank of its input is not known; state the model's input shapes with --shape")
+        error.value = value
+        raise error
     return shape
 
 

@@ -13,6 +13,7 @@ from graphkiln.ir.values import constant_of
 from graphkiln.ops import fallback, handles, lists
 from graphkiln.ops.forbidden import why_forbidden
 from graphkiln.ops.operands import scalar
+from graphkiln.ops.ranks import lower_at_any_rank
 from graphkiln.ops.refusals import Refusals
 from graphkiln.ops.registry import LOWERINGS, Op
 from graphkiln.tfgraph import Node, Ref
@@ -63,7 +64,7 @@ class Walk:
         inputs = [self._value(op, ref, scope, handles.takes_handle(node, at)) for at, ref in enumerate(node.inputs)]
         try:
             _check_lowering(node)
-            return LOWERINGS[node.op](op, node, inputs)
+            return lower_at_any_rank(op, node, inputs)
         except UnsupportedError as error:
             if not self._may_fall_back or why_forbidden(node.op):
                 raise
