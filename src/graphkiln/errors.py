@@ -16,6 +16,10 @@ class UnsupportedError(ModelError):
     """The model is sound, but uses something that graphkiln does not handle."""
 
 
+class AmbiguityError(ModelError):
+    """The model can be used in several ways, and the caller must choose."""
+
+
 class InputError(GraphkilnError):
     """The arrays or options given do not fit the model."""
 

@@ -15,12 +15,11 @@ from graphkiln import GraphkilnError, ModelError
 from graphkiln.formats.schemas import tensorflow as pb
 from graphkiln.formats.table import read_table
 from tests.formats.tables import block_of, sealed, table_around, table_of, varint
-from tests.support.paths import EXAMPLES
+from tests.support.paths import GRAPH_DEF, SAVED_MODEL
 from tests.support.sessions import save_checkpoint, session, weight
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 100))
-GRAPH = (EXAMPLES / "models/shapes_tf1/1/model.graphdef").read_bytes()
-SAVED_MODEL = EXAMPLES / "models/shapes_tf2/1/model.savedmodel"
+GRAPH = GRAPH_DEF.read_bytes()
 NUMBERS = [0, 1, -1, -2, 3, 64, 2**31 - 1, -(2**31), 2**40, 2**63 - 1]
 
 

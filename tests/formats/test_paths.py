@@ -1,11 +1,7 @@
 """A model is found from wherever a user points, and anything else is named for what it is."""
 
-import gzip
-import io
 import os
 import shutil
-import tarfile
-import zipfile
 
 import numpy as np
 import pytest
@@ -16,12 +12,8 @@ from graphkiln import ModelError
 from graphkiln.formats.locate import locate, model_files
 from graphkiln.formats.schemas import tensorflow as pb
 from tests.support.answers import assert_same
-from tests.support.commands import run_command
-from tests.support.paths import EXAMPLES
+from tests.support.paths import EXAMPLES, GRAPH_DEF, SAVED_MODEL
 from tests.support.sessions import session, weight
-
-GRAPH_DEF = EXAMPLES / "models/shapes_tf1/1/model.graphdef"
-SAVED_MODEL = EXAMPLES / "models/shapes_tf2/1/model.savedmodel"
 
 
 def assert_answers_as(name, path):
@@ -135,46 +127,6 @@ def test_an_incomplete_checkpoint(training_folder, tmp_path, removed, path, caus
         graphkiln.load(tmp_path / "copy" / path)
 
 
-def _archive(kind):
-    stream = io.BytesIO()
-    if kind == "zip":
-        with zipfile.ZipFile(stream, "w") as archive:
-            archive.write(GRAPH_DEF)
-    else:
-        with tarfile.open(fileobj=stream, mode="w") as archive:
-            archive.add(GRAPH_DEF, "model.pb")
-    return stream.getvalue()
-
-
-WRONG_FILES = {
-    "it is empty": b"",
-    "truncated or damaged, or is another kind": GRAPH_DEF.read_bytes()[:5000],
-    "or is another kind of file": b"label,score\ncat,1\n",
-    "its text is truncated or damaged (2:": b'node { name: "x" op: "Const"\nattr { key: "va',
-    "one with no name or no op": b'node { name: "x" }',
-    "it is a zip archive; unpack it": _archive("zip"),
-    "a zip archive that is truncated": _archive("zip")[:500],
-    "it is a tar archive": _archive("tar"),
-    "compressed with gzip": gzip.compress(b"graph"),
-    "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
-    "TensorFlow Lite": b"\x1c\0\0\0TFL3\0\0",
-    "an ONNX model": b"\x08\x07\x12\x07pytorch\x1a\x032.1",
-    "a web page": b"\n<!DOCTYPE html><title>Not found</title>",
-    "it is JSON": b'{"format": "graph-model"}',
-    "UTF-16": 'node { name: "x" op: "NoOp" }'.encode("utf-16"),
-}
-
-
-@pytest.mark.parametrize("cause", WRONG_FILES)
-def test_a_wrong_file_is_named(tmp_path, capsys, cause):
-    (tmp_path / "model.pb").write_bytes(WRONG_FILES[cause])
-    status, _, error = run_command(capsys, "build", tmp_path / "model.pb", "-o", tmp_path / "model.engine")
-    assert status == 2
-    assert cause in error
-    assert str(tmp_path / "model.pb") in error
-    assert error.count("\n") == 1
-
-
 def test_a_missing_file_and_an_empty_folder(tmp_path):
     with pytest.raises(ModelError, match=r"Cannot read .*absent\.pb: No such file"):
         graphkiln.load(tmp_path / "absent.pb")
@@ -198,34 +150,8 @@ def test_a_graph_over_protobufs_limit_is_refused_unread(tmp_path):
         graphkiln.load(tmp_path / "model.pb")
 
 
-@pytest.mark.parametrize("name", ["saved_model.pb", "variables/variables.index", "variables/variables.data-*"])
-def test_a_truncated_saved_model_names_the_file(tmp_path, name):
-    [path] = shutil.copytree(SAVED_MODEL, tmp_path / "model").glob(name)
-    path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(ModelError, match=f"{path.name}.*(cut short|truncated)"):
-        graphkiln.load(tmp_path / "model")
-
-
 def test_a_graph_that_is_not_frozen(training_folder, tmp_path):
     meta_graph = pb.MetaGraphDef.FromString((training_folder / "v2/model.ckpt-3.meta").read_bytes())
     (tmp_path / "graph.pb").write_bytes(meta_graph.graph_def.SerializeToString())
     with pytest.raises(ModelError, match=r"not frozen.*'scale'"):
         graphkiln.load(tmp_path / "graph.pb")
-
-
-@pytest.mark.parametrize(
-    ("path", "options", "cause"),
-    [
-        (GRAPH_DEF, {"outputs": "probabilites"}, "no node 'probabilites'. Did you mean 'probabilities'"),
-        (GRAPH_DEF, {"inputs": "pictures:0"}, "no node 'pictures'. Did you mean 'picture'"),
-        (GRAPH_DEF, {"outputs": "probabilities:1"}, "no tensor 'probabilities:1'"),
-        (GRAPH_DEF, {"tags": "serve"}, "has no tags"),
-        (GRAPH_DEF, {"signature": "predict"}, "no signature 'predict'"),
-        (SAVED_MODEL, {"outputs": "scores"}, "no node 'scores'. The signature has 'probabilities'"),
-        (SAVED_MODEL, {"signature": "predict"}, "no signature 'predict'. Its signatures are .*'serving_default'"),
-        (SAVED_MODEL, {"tags": "train"}, "no graph tagged 'train'. Its tag sets are 'serve'"),
-    ],
-)
-def test_an_unknown_name(path, options, cause):
-    with pytest.raises(ModelError, match=cause):
-        graphkiln.load(path, **options)

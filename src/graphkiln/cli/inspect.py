@@ -12,7 +12,7 @@ from graphkiln.cli.options import Model, Options, takes_model_options
 from graphkiln.errors import listing
 
 if TYPE_CHECKING:
-    from graphkiln.engine.inspection import Report, Tensors
+    from graphkiln.engine.inspection import Report, Step, Tensors
 
 CANNOT_CONVERT = 1
 
@@ -51,12 +51,19 @@ def _lines(report: "Report") -> Iterator[str]:
         yield from ("", "Changes", *(f"  {each}" for each in report.changes))
     if report.engine:
         yield from ("", f"Engine for {report.device} in {report.precision}", *_tensor_lines(report.engine), "", "Plan")
-    for number, step in enumerate(report.segments, 1):
+    yield from _plan_lines(report.segments, "  ")
+
+
+def _plan_lines(steps: "list[Step]", margin: str) -> Iterator[str]:
+    for number, step in enumerate(steps, 1):
         ops = ", ".join([f"{count} {op}" for op, count in step.ops.items()][:_MOST_OPS]) or "no work"
         rest = sum(list(step.ops.values())[_MOST_OPS:])
-        yield f"  {number}. {step.where}: {ops}" + (f" and {rest} more" if rest else "")
+        yield f"{margin}{number}. {step.where}: {ops}" + (f" and {rest} more" if rest else "")
         for reason in step.reasons:
-            yield f"     {listing(reason.nodes, 3)}: {reason.why}."
+            yield f"{margin}   {listing(reason.nodes, 3)}: {reason.why}."
+        for name, body in step.bodies.items():
+            yield f"{margin}   In its {name.replace('_', ' ')}:"
+            yield from _plan_lines(body, margin + "     ")
 
 
 def _tensor_lines(tensors: "Tensors") -> Iterator[str]:

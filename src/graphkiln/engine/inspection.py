@@ -9,12 +9,13 @@ from typing import Any
 from graphkiln.engine import file
 from graphkiln.engine.engine import Engine
 from graphkiln.engine.pipeline import load
-from graphkiln.errors import ModelError
+from graphkiln.errors import AmbiguityError, UnsupportedError
 from graphkiln.formats.locate import locate, model_files
 from graphkiln.formats.slices import SliceTables
 from graphkiln.formats.source import Source, read_source
 from graphkiln.ir.values import origin
-from graphkiln.runtime.plan import Segment
+from graphkiln.runtime.placement import CPU, PYTHON, TOO_LIGHT
+from graphkiln.runtime.plan import Plan, Segment
 from graphkiln.signature import Shape, TensorSpec, type_name
 from graphkiln.tfgraph import endpoints
 
@@ -46,6 +47,8 @@ class Step:
     ops: dict[str, int]
     reasons: list[Reason]
     """For each of its nodes that is not on the accelerator."""
+    bodies: dict[str, list["Step"]]
+    """The plans within a branch or loop that Python steps through."""
 
 
 @dataclass
@@ -69,7 +72,7 @@ class Report:
 
 
 def inspect(path: Path, **options: Any) -> Report:
-    """`options` are those of `load`. Only a file that cannot be read at all is an error."""
+    """`options` are those of `load`. A sound model that cannot be converted still gets a report."""
     path = locate(path)
     report = Report(str(path), "engine", "graphkiln engine", sum(each.stat().st_size for each in model_files(path)))
     if file.is_engine(path):
@@ -79,7 +82,7 @@ def inspect(path: Path, **options: Any) -> Report:
     _add_source(report, source)
     try:
         _add_engine(report, load(source.path, **options), options)
-    except ModelError as error:
+    except (AmbiguityError, UnsupportedError) as error:
         heading, *items = str(error).splitlines()
         report.obstacles = [item.strip() for item in items] or [heading]
     return report
@@ -114,21 +117,27 @@ def _add_engine(report: Report, engine: Engine, options: Mapping[str, Any]) -> N
         no_gpu = "the device 'cpu' was chosen; leave out --device to use a GPU"
     else:
         no_gpu = "no NVIDIA GPU can be used here; --device cuda says what is missing"
-    plan = engine.executor.plan
-    # A segment holds copies of the nodes that were placed.
-    whys = {(origin(node), node.op_type, place.where): place.why for node, place in plan.placements.items()}
-    report.segments = [_step(segment, whys, "" if engine.accelerator else no_gpu) for segment in plan.segments]
+    report.segments = _steps(engine.executor.plan, "" if engine.accelerator else no_gpu)
 
 
-def _step(segment: Segment, whys: Mapping[tuple[str, str, str], str], otherwise: str) -> Step:
+def _steps(plan: Plan, otherwise: str) -> list[Step]:
+    return [_step(plan, segment, otherwise) for segment in plan.segments]
+
+
+def _step(plan: Plan, segment: Segment, otherwise: str) -> Step:
     reasons: dict[str, dict[str, None]] = defaultdict(dict)
-    ops: Counter[str] = Counter()
-    for node in segment.graph:
-        if node.op_type != "Identity":  # which only ends a graph
-            ops[node.op_type] += 1
-            if why := whys.get((origin(node), node.op_type, segment.where)) or otherwise:
-                reasons[why][origin(node)] = None
-    return Step(segment.where, dict(ops.most_common()), [Reason(why, list(nodes)) for why, nodes in reasons.items()])
+    nodes = [node for node in segment.nodes if node.op_type != "Identity"]  # which only ends a graph
+    for node in nodes:
+        if segment.where in (CPU, PYTHON):
+            # A light node may be worked out again beside its reader, away from the place that it was given.
+            why = plan.placements[node].why or otherwise or TOO_LIGHT.why
+            reasons[why][origin(node)] = None
+    return Step(
+        segment.where,
+        dict(Counter(node.op_type for node in nodes).most_common()),
+        [Reason(why, list(names)) for why, names in reasons.items()],
+        {name: _steps(body, otherwise) for name, body in segment.bodies.items()},
+    )
 
 
 def _tensors(specs: Mapping[str, TensorSpec | None]) -> dict[str, Tensor]:

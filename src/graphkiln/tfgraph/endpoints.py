@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphkiln.errors import ModelError, listing, suggestion
+from graphkiln.errors import AmbiguityError, ModelError, listing, suggestion
 from graphkiln.formats.tensors import TfType, decode_shape
 from graphkiln.signature import TensorSpec
 from graphkiln.tfgraph.flatten import FlatGraph
@@ -29,7 +29,7 @@ def of_signature(graph: FlatGraph, meta_graph: Any, name: str | None) -> tuple[E
     offered = signature_names(meta_graph)
     name = default_signature(meta_graph) if name is None else name
     if name is None:
-        raise ModelError(f"The model has no default signature. Choose one of {listing(offered)} with --signature.")
+        raise AmbiguityError(f"The model has no default signature. Choose one of {listing(offered)} with --signature.")
     if name not in offered:
         raise ModelError(f"The model has no signature {name!r}. Its signatures are {listing(offered)}.")
     signature = meta_graph.signature_def[name]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from graphkiln.errors import ModelError, listing
+from graphkiln.errors import AmbiguityError, listing
 from graphkiln.tfgraph.flatten import FlatGraph
 from graphkiln.tfgraph.graph import FEEDER_OPS, PLACEHOLDER_OPS, Node, Ref, ancestry
 from graphkiln.tfgraph.tracing import VARIABLE_OPS
@@ -30,13 +30,13 @@ def likely_outputs(graph: FlatGraph) -> list[str]:
         forward, compared = _forward_pass(ancestry(lambda name: nodes.get(name) or Node(name, ""), nodes))
         names = [name for name in names if name in forward and not _is_scalar(graph, name)]
         if len(names or compared) > 1:
-            raise ModelError(
+            raise AmbiguityError(
                 "This is a training graph, and its outputs are not obvious. The likely ones are "
                 f"{listing(dict.fromkeys([*names, *compared]), 12)}. Name those that you want with --outputs."
             )
         names = names or compared
     if not names:
-        raise ModelError("The graph has no node that looks like an output. Name its outputs with --outputs.")
+        raise AmbiguityError("The graph has no node that looks like an output. Name its outputs with --outputs.")
     return names
 
 
