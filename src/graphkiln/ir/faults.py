@@ -28,6 +28,7 @@ class Fault(Enum):
     NOT_POSITIVE = "a scale or a length is not positive"
     BAD_RANGE = "its range is upside down"
     RANGE_WITHOUT_ZERO = "its quantised range does not hold zero"
+    WINDOW_TOO_WIDE = "its input is smaller than its window"
 
     @property
     def index(self) -> int:

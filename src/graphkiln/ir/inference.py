@@ -10,6 +10,7 @@ import onnx_ir
 from onnx_ir import Node, Value
 
 from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.ir.faults import Fault
 from graphkiln.ir.values import OPSET, Dim, constant_of, dtype_of, shape_of
 from graphkiln.signature import STRING, shape_text, type_name
 
@@ -22,7 +23,8 @@ _Operand = tuple[int, tuple[Dim, ...] | None, bytes | None]
 
 @functools.cache
 def schema_of(op_type: str) -> onnx.defs.OpSchema:
-    return onnx.defs.get_schema(op_type, OPSET)
+    # The next version of these differs only in taking bfloat16. The CPU engine widens that before it runs them.
+    return onnx.defs.get_schema(op_type, OPSET + (op_type in ("AveragePool", "Conv", "ConvTranspose", "MaxPool")))
 
 
 def generic_form(node: Node) -> bytes:
@@ -70,7 +72,18 @@ def _infer(form: bytes, inputs: tuple[_Operand | None, ...]) -> Sequence[TypeAnd
     results = [_read_type(inferred[name].tensor_type) for name in node.output]
     if node.op_type == "Reshape" and inputs[0] and len({_count(inputs[0][1]), _count(results[0][1])} - {None}) > 1:
         raise onnx.shape_inference.InferenceError(f"it cannot have the shape {shape_text(results[0][1])}")
+    if node.op_type in ("AveragePool", "Conv", "MaxPool") and inputs[0] and inputs[0][1]:
+        _check_window(node, inputs[0][1][2:])
     return results
+
+
+def _check_window(node: onnx.NodeProto, sizes: Sequence[Dim]) -> None:
+    """ONNX rounds a negative number of strides up to 0, and so finds room for a window that does not fit."""
+    attrs = {each.name: each.ints for each in node.attribute}
+    for axis, (size, taps) in enumerate(zip(sizes, attrs.get("kernel_shape", ()), strict=False)):
+        span = (taps - 1) * (attrs["dilations"][axis] if "dilations" in attrs else 1) + 1
+        if isinstance(size, int) and "pads" in attrs and size + sum(attrs["pads"][axis :: len(sizes)]) < span:
+            raise onnx.shape_inference.InferenceError(Fault.WINDOW_TOO_WIDE.value)
 
 
 def _count(shape: Sequence[Dim | None] | None) -> int | None:

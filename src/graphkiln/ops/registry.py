@@ -16,7 +16,7 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import Builder
 from graphkiln.ir.host import fold_host_op
 from graphkiln.ir.inference import TypeAndShape
-from graphkiln.ir.values import HOST
+from graphkiln.ir.values import HOST, set_shape
 from graphkiln.tfgraph.graph import Node, Resources
 
 if TYPE_CHECKING:
@@ -97,10 +97,20 @@ class Lowering:
         except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
             # Lowerings trust what TensorFlow checked as it built the graph, and a damaged file breaks that trust.
             raise ModelError(f"its inputs or attributes do not fit the op ({error!r:.200})") from error
-        return results if isinstance(results, list | tuple) else [] if results is None else [results]
+        results = results if isinstance(results, list | tuple) else [] if results is None else [results]
+        _take_stated_ranks(node, results)
+        return results
 
     def _keywords(self, node: Node) -> dict[str, Any]:
         return {name: value for name, value in node.attrs.items() if name in self.attributes}
+
+
+def _take_stated_ranks(node: Node, results: Sequence[Value]) -> None:
+    """An author's `set_shape` leaves no other trace. Its sizes may be stale, so only a rank that we lack is taken."""
+    stated = node.attrs.get("_output_shapes")
+    for value, shape in zip(results, stated if isinstance(stated, tuple) else (), strict=False):
+        if value.shape is None and isinstance(shape, tuple) and shape:
+            set_shape(value, [None] * len(shape))
 
 
 def _is_complex(node: Node, inputs: Sequence[Value]) -> bool:
