@@ -9,7 +9,6 @@ and `h2load` on the PATH. Other options go to `graphkiln serve`.
 """
 
 import argparse
-import json
 import re
 import struct
 import subprocess
@@ -21,16 +20,24 @@ import grpc
 import numpy as np
 import psutil
 
-from benchmarks.serving_models import check_answers, read_samples, statistics, stock_repository
-from graphkiln.serve.datatypes import DATATYPES, config_type
-from graphkiln.serve.kserve.grpc import kserve
+from benchmarks.serving_models import (
+    INFER,
+    check_answers,
+    grpc_request,
+    infer_over_grpc,
+    json_request,
+    read_json_reply,
+    read_samples,
+    statistics,
+    stock_repository,
+)
+from graphkiln.serve.datatypes import config_type
 from tests.serve import models
 from tests.serve.launch import Client, Server, binary_request
 from tests.serve.real_triton import RealTriton, write_python_model
 
-SCHEDULING = "max_batch_size: 8 dynamic_batching {} instance_group { kind: KIND_CPU count: 2 }\n"
+SCHEDULING = "max_batch_size: 8 instance_group { kind: KIND_CPU count: 2 }\n"
 TRIVIAL = {"tiny": (1, 4), "large": (2, 299, 299, 3), "image": (1, 224, 224, 3)}
-INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
 @dataclass
@@ -46,13 +53,9 @@ class Load:
     def encoded(self):
         if self.protocol == "http":
             return binary_request(self.inputs)
-        tensors = [{"name": name, "datatype": DATATYPES[a.dtype], "shape": a.shape} for name, a in self.inputs.items()]
         if self.protocol == "json":
-            tensors = [each | {"data": a.tolist()} for each, a in zip(tensors, self.inputs.values(), strict=True)]
-            return json.dumps({"inputs": tensors}).encode(), {}
-        blocks = [array.tobytes() for array in self.inputs.values()]
-        message = kserve.ModelInferRequest(model_name=self.model, inputs=tensors, raw_input_contents=blocks)
-        return message.SerializeToString(), {"content-type": "application/grpc", "te": "trailers"}
+            return json_request(self.inputs), {}
+        return grpc_request(self.model, self.inputs), {"content-type": "application/grpc", "te": "trailers"}
 
     def check(self, server):
         body, headers = self.encoded()
@@ -60,13 +63,10 @@ class Load:
             with Client(server.http) as client:
                 got = client.send(self.model, body, headers)
         elif self.protocol == "json":
-            outputs = server.post(f"/v2/models/{self.model}/infer", body)[1]["outputs"]
-            got = {each["name"]: np.reshape(each["data"], each["shape"]) for each in outputs}
+            got = read_json_reply(server.post(f"/v2/models/{self.model}/infer", body)[1])
         else:
             with grpc.insecure_channel(server.grpc) as channel:
-                reply = kserve.ModelInferResponse.FromString(channel.unary_unary(INFER)(body))
-            pairs = zip(reply.outputs, reply.raw_output_contents, strict=True)
-            got = {each.name: np.frombuffer(block, np.float32).reshape(each.shape) for each, block in pairs}
+                got = infer_over_grpc(channel, body)
         check_answers(got, self.wanted, self.precision)
 
     def command(self, server, folder, clients):
@@ -74,9 +74,8 @@ class Load:
         is_grpc = self.protocol == "grpc"
         (folder / "body").write_bytes(struct.pack(">BI", 0, len(body)) + body if is_grpc else body)
         url = f"http://{server.grpc}{INFER}" if is_grpc else f"http://{server.http}/v2/models/{self.model}/infer"
-        flags = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")] + ["--h1"] * (
-            not is_grpc
-        )
+        flags = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
+        flags += [] if is_grpc else ["--h1"]
         return ["h2load", f"-n{self.requests}", f"-c{clients}", "-d", folder / "body", *flags, url]
 
 
@@ -99,11 +98,11 @@ def measure(server, load, command):
     return float(re.search(r"([\d.]+) req/s", report)[1]), spent / load.requests * 1000
 
 
-def trivial_loads(ours, theirs):
+def trivial_loads(ours, theirs, batching):
     loads, spread = {}, np.arange(601, dtype=np.float32)
     for name, shape in TRIVIAL.items():
         config = SCHEDULING + f'input {{ name: "x" data_type: TYPE_FP32 dims: {list(shape[1:])} }}'
-        config += ' output { name: "y" data_type: TYPE_FP32 dims: 601 }'
+        config += ' output { name: "y" data_type: TYPE_FP32 dims: 601 }' + " dynamic_batching {}" * batching
 
         def corner(tf, x):
             return {"y": tf.reshape(x[(slice(None), *[slice(1)] * (len(x.shape) - 1))], [-1, 1]) + spread}
@@ -143,6 +142,7 @@ def main():
     parser.add_argument("--saved-model", type=Path)
     parser.add_argument("--engine", type=Path)
     parser.add_argument("--engine-precision", default="int8", help="sets the tolerance of the check")
+    parser.add_argument("--triton-batching", action="store_true", help="add dynamic_batching to the trivial models")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="part of a load's title")
     options, passed_on = parser.parse_known_args()
@@ -152,7 +152,7 @@ def main():
         if options.engine:
             loads = model_loads(*repositories, options.saved_model, options.engine, options.engine_precision)
         else:
-            loads = trivial_loads(*repositories)
+            loads = trivial_loads(*repositories, options.triton_batching)
         with (
             Server("--model-repository", repositories[0], "--device=cpu", *passed_on) as ours,
             RealTriton(repositories[1]) as theirs,

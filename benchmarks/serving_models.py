@@ -1,11 +1,16 @@
-"""What the serving benchmarks share: a repository made of given models, their samples, and the check of answers."""
+"""What the serving benchmarks share: a repository of given models, requests, and the check of answers."""
 
+import json
 import re
 
 import numpy as np
 
 from graphkiln.engine.file import is_engine
 from graphkiln.formats.locate import SAVED_MODEL_FILES, locate
+from graphkiln.serve.datatypes import DATATYPES, DTYPES
+from graphkiln.serve.kserve.grpc import kserve
+
+INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 _TOLERANCES = {"fp32": 1e-3, "int8": 0.15}  # as a share of the largest value
 _REDUCED_TOLERANCE = 0.05
@@ -35,6 +40,34 @@ def stock_repository(repository, folders, max_batch_size):
         lines += [f'input {{ name: "{name}" dims: {list(array.shape[1:])} }}' for name, array in inputs.items()]
         lines += [f'output {{ name: "{name}" }}' for name in outputs]
         (version.parent / "config.pbtxt").write_text("\n".join(lines))
+
+
+def _described(inputs):
+    return [{"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape} for name, array in inputs.items()]
+
+
+def json_request(inputs):
+    tensors = [each | {"data": inputs[each["name"]].tolist()} for each in _described(inputs)]
+    return json.dumps({"inputs": tensors}).encode()
+
+
+def read_json_reply(reply):
+    return {
+        each["name"]: np.array(each["data"], DTYPES[each["datatype"]]).reshape(each["shape"])
+        for each in reply["outputs"]
+    }
+
+
+def grpc_request(model, inputs):
+    blocks = [array.tobytes() for array in inputs.values()]
+    message = kserve.ModelInferRequest(model_name=model, inputs=_described(inputs), raw_input_contents=blocks)
+    return message.SerializeToString()
+
+
+def infer_over_grpc(channel, request):
+    reply = kserve.ModelInferResponse.FromString(channel.unary_unary(INFER)(request, timeout=120))
+    pairs = zip(reply.outputs, reply.raw_output_contents, strict=True)
+    return {each.name: np.frombuffer(block, DTYPES[each.datatype]).reshape(each.shape) for each, block in pairs}
 
 
 def check_answers(got, wanted, precision):

@@ -30,12 +30,13 @@ def write_graph(repository, name, inputs, function, config="", version=1):
 
 
 def write_saved_model(folder, make_signatures):
+    """Its main op fills any tables."""
     tf = _tensorflow()
     with tf.Graph().as_default(), tf.Session() as session:
         signatures = make_signatures(tf)
         session.run(tf.global_variables_initializer())
         builder = tf.saved_model.Builder(str(folder))
-        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures, main_op=tf.tables_initializer())
         builder.save()
 
 
@@ -66,6 +67,33 @@ def write_estimator(folder):
         return {
             "serving_default": tf.saved_model.classification_signature_def(examples, classes, tf.concat([-y, y], 1)),
             "regress": tf.saved_model.regression_signature_def(examples, y),
+        }
+
+    write_saved_model(folder, signatures)
+
+
+def write_namer(folder):
+    """A classifier that names its class from a table, and has outputs of one shape in no order."""
+
+    def signatures(tf):
+        x = tf.placeholder("float32", [None, 2], "x")
+        names = tf.lookup.KeyValueTensorInitializer(np.int64([0, 1]), ["left", "right"])
+        name = tf.lookup.StaticHashTable(names, "none").lookup(tf.argmax(x, 1))
+        outputs = {"name": name, "z": x + 1, "a": x + 2, "m": x + 3}
+        return {"serving_default": tf.saved_model.predict_signature_def({"x": x}, outputs)}
+
+    write_saved_model(folder, signatures)
+
+
+def write_counter(folder):
+    """Each call of its main signature adds one to a count, which the other signature reads."""
+
+    def signatures(tf):
+        x, count = tf.placeholder("float32", [None, 1], "x"), tf.Variable(0.0)
+        predict = tf.saved_model.predict_signature_def
+        return {
+            "serving_default": predict({"x": x}, {"y": x + count.assign_add(1.0)}),
+            "peek": predict({"x": x}, {"y": x + count}),
         }
 
     write_saved_model(folder, signatures)
@@ -125,5 +153,7 @@ def write_repository(repository):
     write_graph(repository, "reshaped", squares, lambda tf, x: {"y": tf.reduce_sum(x, [1, 2])}, RESHAPED)
     for version in (1, 2):
         write_plus(repository, "plus", version, version, "max_batch_size: 8 version_policy { all {} }")
+    write_namer(repository / "namer/1/model.savedmodel")
+    write_counter(repository / "counter/1")
     (repository / "flow/1").mkdir(parents=True)
     (repository / "flow/config.pbtxt").write_text(ENSEMBLE)

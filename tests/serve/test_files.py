@@ -10,7 +10,7 @@ from graphkiln.errors import GraphkilnError, ModelError, UnsupportedError
 from graphkiln.serve.core.catalog import Catalog, Entry
 from graphkiln.serve.core.ensemble import assemble
 from graphkiln.serve.core.version import load_version
-from graphkiln.serve.files import models_config
+from graphkiln.serve.files import cache, models_config
 from graphkiln.serve.files.cache import load_engine
 from graphkiln.serve.files.config import gpu_precision, read_config, read_message
 from graphkiln.serve.files.layout import Home, read_sources
@@ -165,6 +165,31 @@ def test_the_cache_goes_by_content(tmp_path, monkeypatch):
     assert answer(one) == (1, [".engine", ".graphdef"])
     one.write_bytes(two.read_bytes())
     assert answer(one) == (2, [".graphdef"])
+
+
+def test_the_cache_tells_options_and_versions_of_graphkiln_apart(tmp_path, monkeypatch):
+    model = models.write_graph(tmp_path, "two", {"x": ("float32", [None])}, lambda tf, x: {"a": x + 1, "b": x + 2})
+
+    def outputs(*names):
+        options = {"device": "cpu", "outputs": list(names)}
+        return list(load_engine(model, options, lambda engine: engine, tmp_path / "cache").outputs)
+
+    assert [outputs("a"), outputs("b"), outputs("a")] == [["a"], ["b"], ["a"]]
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+    monkeypatch.setattr(cache, "_own_code", lambda: "newer")
+    assert outputs("a") == ["a"] and len(list((tmp_path / "cache").iterdir())) == 3
+
+
+def test_a_changed_vocabulary_beside_a_graph_is_a_changed_model(tmp_path):
+    def greet(tf, x):
+        return {"y": x + tf.read_file("/training/word.txt")}
+
+    model = models.write_graph(tmp_path, "greeter", {"x": ("string", [None])}, greet)
+    for word in (b"one", b"other"):
+        [before] = sources(tmp_path / "greeter")
+        model.with_name("word.txt").write_bytes(word)
+        engine = load_engine(model, {"device": "cpu"}, lambda engine: engine, tmp_path / "cache")
+        assert before.has_changed() and engine.run({"x": [b"an "]})["y"].tolist() == [b"an " + word]
 
 
 REFUSED_CONFIGS = {

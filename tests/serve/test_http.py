@@ -72,7 +72,7 @@ def test_a_bad_request_is_told_why(server, body, headers, status, words):
 def test_unknown_paths_and_methods(server):
     assert server.get("/v3")[0] == 404
     assert server.get(SAME)[0] == 405
-    assert server.get("/v2/models/absent/ready") == (400, b"")
+    assert server.get("/v2/models/absent/ready") == (400, {"error": "Model version not ready"})
     assert server.get("/v2/models/absent/stats")[0] == 400
 
 

@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import re
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -82,6 +84,29 @@ def test_versions_change_under_load_and_a_broken_one_changes_nothing(tmp_path):
         assert offset(server, "newcomer") == 7
 
 
+COUNT_ENGINES = """
+import signal, weakref
+signal.signal(signal.SIGUSR1, lambda *_: print("Engines:", len(engines), flush=True))
+engines, real_init = weakref.WeakSet(), Engine.__init__
+Engine.__init__ = lambda self, *arguments: engines.add(self) or real_init(self, *arguments)
+"""
+
+
+def test_a_replaced_version_leaves_no_engine_and_no_thread(tmp_path):
+    repository = tmp_path / "repository"
+    model = models.write_plus(repository, "plus", 1)
+    arguments = ["--model-repository", repository, "--model-control-mode=explicit", "--load-model=plus", "--device=cpu"]
+    with Server(*arguments, command=patched(COUNT_ENGINES)) as server:
+        threads = []
+        for version in range(2, 12):
+            shutil.copytree(model.parent, repository / f"plus/{version}")
+            assert server.post("/v2/repository/models/plus/load")[0] == 200 and offset(server) == 1
+            threads.append(psutil.Process(server.process.pid).num_threads())
+        server.process.send_signal(signal.SIGUSR1)
+        assert wait_for(lambda: re.search(r"Engines: (\d+)\n", server.log))[1] == "1"
+        assert threads[-1] < threads[0] + 9
+
+
 def accepts(address):
     host, port = address.split(":")
     with socket.socket() as probe:
@@ -157,6 +182,7 @@ HOLD = """
 import pathlib, time
 real_run = Engine.run
 def run(self, inputs):
+    time.sleep(0.001)  # or it would be found quick, and run without a queue
     while inputs["x"].any() and not pathlib.Path({0!r}).exists():
         time.sleep(0.01)
     return real_run(self, inputs)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from graphkiln.errors import DeviceError, InputError
+from graphkiln.serve.core import scheduler
 from graphkiln.serve.core.scheduler import Policy, QueueRule, Scheduler
 from graphkiln.serve.errors import DeadlineError, UnavailableError
 
@@ -149,3 +150,20 @@ async def test_priorities(rig):
     tasks = [await rig.occupy(), await rig.send(3, priority=3), await rig.send(2), await rig.send(1, priority=1)]
     await rig.release(*tasks)
     assert rig.batches == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("time_follows_shapes", [True, False])
+def test_only_shapes_that_have_run_quickly_skip_the_queue(monkeypatch, time_follows_shapes):
+    monkeypatch.setattr(scheduler, "_QUICK_NS", 10**12)
+
+    def in_place(inputs, steps):
+        return {"y": np.full(len(inputs["x"]), threading.current_thread() is threading.main_thread())}
+
+    async def run():
+        tested = Scheduler(in_place, replace(POLICY, time_follows_shapes=time_follows_shapes), print)
+        tested.start(lambda: None)
+        results = [await tested.run({"x": np.zeros(shape)}) for shape in [(2, 3), (2, 3), (1, 3), (3, 3), (1, 4)]]
+        await tested.close()
+        return [outputs["y"][0] for outputs, _ in results]
+
+    assert asyncio.run(run()) == [False, time_follows_shapes, time_follows_shapes, False, False]

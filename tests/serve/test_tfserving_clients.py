@@ -1,6 +1,7 @@
 """TensorFlow Serving's REST API, and its stock gRPC stubs."""
 
 import base64
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -77,6 +78,22 @@ def test_tritons_models_answer_too_and_with_no_limit_on_the_batch(server, pictur
     reply = server.post("/v1/models/shapes_tf1:predict", {"instances": pictures["picture"].tolist() * 5})[1]
     assert_same(np.float32(reply["predictions"]), np.tile(pictures["probabilities"], (5, 1)))
     assert server.post("/v1/models/flow:predict", {"instances": [[1, 2]]})[1] == {"predictions": [[3, 5]]}
+
+
+def test_a_table_is_filled_and_outputs_keep_their_names(server):
+    row = {"name": "right", "z": [1, 6], "a": [2, 7], "m": [3, 8]}
+    assert server.post("/v1/models/namer:predict", {"instances": [[0, 5]]}) == (200, {"predictions": [row]})
+
+
+def test_only_clients_requests_change_a_models_state_and_each_does_so_once(server):
+    def predict(signature):
+        return server.post("/v1/models/counter:predict", {"inputs": [[0]], "signature_name": signature})
+
+    with ThreadPoolExecutor(8) as threads:
+        counts = [reply["outputs"][0][0] for _, reply in threads.map(predict, [""] * 40)]
+    assert sorted(counts) == list(range(1, 41))
+    status, reply = predict("peek")
+    assert status == 501 and "state" in reply["error"]
 
 
 def test_status_and_metadata(server):

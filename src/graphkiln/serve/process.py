@@ -5,19 +5,18 @@ import ctypes
 import gc
 import logging
 import platform
+import resource
 import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
+
+import uvloop
 
 from graphkiln.errors import InputError
 from graphkiln.serve.settings import Settings
-
-try:
-    from uvloop import new_event_loop
-except ImportError:  # It has no build for Windows.
-    from asyncio import new_event_loop  # type: ignore[assignment]
 
 T = TypeVar("T")
 
@@ -33,7 +32,10 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     if _GLIBC:  # Or each large body is fresh memory, whose page faults cost more than receiving it.
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+    with suppress(ValueError, OSError):  # The usual 1,024 files would run out before a queue is full.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         return runner.run(main)
 
 

@@ -14,7 +14,7 @@ from graphkiln.errors import DeviceError, GraphkilnError, InputError, listing
 from graphkiln.serve import process
 from graphkiln.serve.core.core import Core
 from graphkiln.serve.listeners import Listeners
-from graphkiln.serve.settings import Address, Settings
+from graphkiln.serve.settings import SHARED_OPTIONS, Address, Settings
 from graphkiln.serve.workers.pool import Worker
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ def serve(settings: Settings) -> None:
 def _check(settings: Settings) -> None:
     if not (settings.model or settings.model_repository or settings.model_base_path or settings.model_config_file):
         raise InputError("There is nothing to serve. Give a model, --model-repository or --model-config-file.")
-    stray = [f"--{key}" for key in ("inputs", "outputs", "signature", "shapes") if settings.load_options.get(key)]
+    given = [key for key, value in settings.load_options.items() if value and key not in SHARED_OPTIONS]
+    stray = [f"--{key.replace('_', '-').replace('shapes', 'shape')}" for key in given]
     if stray and not settings.model:
         raise InputError(f"{listing(stray)} can be given for a single model only. In a repository, use config.pbtxt.")
     if not (settings.http or settings.grpc):

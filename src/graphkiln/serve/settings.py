@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 ControlMode = Literal["none", "poll", "explicit"]
 
+SHARED_OPTIONS = ("device", "precision", "tags")
+"""The keywords for `graphkiln.load` that apply to all models. The rest apply to a lone one."""
+
 
 @dataclass(frozen=True)
 class Address:
@@ -21,7 +24,6 @@ class Address:
 class Settings:
     model: Path | None = None
     load_options: Mapping[str, Any] = field(default_factory=dict)
-    """Keywords for `graphkiln.load`. `device`, `precision` and `tags` apply to all models, the rest to `model`."""
 
     # Triton's repositories
     model_repository: Sequence[Path] = ()

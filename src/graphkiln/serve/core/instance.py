@@ -3,16 +3,18 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from time import perf_counter_ns
 
 import numpy as np
 
 from graphkiln.engine import Engine
 from graphkiln.errors import DeviceError, InputError
+from graphkiln.ir.effects import has_effect, only_checks
 from graphkiln.runtime.backend import Runner
 from graphkiln.serve.core.batching import Arrays
 from graphkiln.serve.core.interface import blank_inputs, filled
-from graphkiln.signature import Shape, ShapeRange, TensorSpec
+from graphkiln.signature import STRING, Shape, ShapeRange, TensorSpec
 
 _MAX_BATCH_BYTES = 256 << 20
 _MAX_UNBUCKETED_ROWS = 8  # Where rows may mix, a batch cannot be padded, and each size is compiled apart.
@@ -25,9 +27,14 @@ class Instance:
         """`specs` are the engine's inputs, with any sizes that a config fixes."""
         self.engine = engine
         self._max_rows = max(max_rows, 1)
+        self.has_state = any(has_effect(node) and not only_checks(node) for node in engine.executor.plan.graph)
+        """Whether a run can change later answers, so that only those that clients ask for may take place."""
         self.max_joined_rows = 0
-        if engine.runs_rows_apart:
+        if engine.runs_rows_apart and not self.has_state:
             self.max_joined_rows = self._rows_for({name: spec.shape or () for name, spec in specs.items()})
+        has_strings = any(spec.dtype == STRING for spec in specs.values())
+        # Where rows are proved apart, no shape and no loop depends on the values.
+        self.time_follows_shapes = self.max_joined_rows > 0 and engine.device == "cpu" and not has_strings
         self._prepared: set[tuple[Shape, ...]] = set()
         shapes = {name: spec.shape for name, spec in specs.items() if spec.shape is not None}
         if engine.ranges:
@@ -35,11 +42,10 @@ class Instance:
         if len(shapes) == len(specs) and not any(None in shape[1:] for shape in shapes.values()):
             self._prepare(shapes)
         self._probe: Arrays | None = None
-        try:
-            engine.run(blanks := blank_inputs(specs))
-            self._probe = blanks
-        except InputError:
-            pass  # A sound model may refuse blanks: an empty string is no JPEG.
+        if not self.has_state:
+            with suppress(InputError):  # A sound model may refuse blanks: an empty string is no JPEG.
+                engine.run(blanks := blank_inputs(specs))
+                self._probe = blanks
         self.takes_blanks = self._probe is not None
         _time_steps(engine)
 
@@ -52,7 +58,7 @@ class Instance:
         if self.engine.batchable:
             self._prepare({name: (None, *array.shape[1:]) for name, array in inputs.items()})
         self.run(inputs, [])
-        self._probe = inputs
+        self._probe = None if self.has_state else inputs
 
     def is_healthy(self) -> bool:
         """Whether inputs that ran before still do. A GPU recovers from a lack of memory, but not from a fault."""

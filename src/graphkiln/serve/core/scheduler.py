@@ -1,14 +1,15 @@
 """The queue in front of an engine, and the threads that run it.
 
 A thread that falls idle takes the oldest request, and with it those that are already waiting and can be joined to it.
-It never waits for more, so a lone request is not delayed and batches grow with the load.
+It never waits for more, so a lone request is not delayed and batches grow with the load. A request that is known to
+take less time than waking a thread does is run on the spot.
 """
 
 import asyncio
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from time import perf_counter_ns
@@ -19,6 +20,8 @@ from graphkiln.serve.core.batching import Arrays, check_rows, classify, join, ru
 from graphkiln.serve.errors import DeadlineError, UnavailableError
 
 _SEARCH_DEPTH = 512  # How far down the queue a thread looks for requests to join.
+_QUICK_NS = 150_000  # About what it costs to hand a request to a thread and back.
+_MAX_QUICK_SHAPES = 256
 
 StepTimes = Sequence[tuple[str, int]]
 Runner = Callable[[Arrays, list[tuple[str, int]]], Arrays]
@@ -57,6 +60,8 @@ class Policy:
     """The most rows in a joined batch. It is 0 unless the engine is known to keep rows apart."""
     split_larger: bool = False
     """Whether to run a larger request in pieces, for which the engine is already compiled."""
+    time_follows_shapes: bool = False
+    """Whether a run that was quick shows that all runs on such shapes are."""
     priority_levels: int = 0
     default_priority: int = 0
     rules: Mapping[int, QueueRule] = field(default_factory=dict)
@@ -65,10 +70,14 @@ class Policy:
 class _Job:
     __slots__ = ("future", "inputs", "key", "line", "queued_at", "rows", "size")
 
-    def __init__(self, inputs: Arrays, line: dict["_Job", None], future: asyncio.Future[Result]) -> None:
-        self.inputs, self.line, self.future = inputs, line, future
+    # These are set if it has to wait.
+    future: asyncio.Future[Result]
+    line: dict["_Job", None]
+    size: int
+
+    def __init__(self, inputs: Arrays) -> None:
+        self.inputs = inputs
         self.rows, self.key = classify(inputs)
-        self.size = sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in inputs.values())
         self.queued_at = perf_counter_ns()
 
 
@@ -82,6 +91,7 @@ class Scheduler:
         self._waiting = 0
         self._held_bytes = 0
         self._recent_ns_per_job: deque[float] = deque(maxlen=8)
+        self._quick_rows: dict[Hashable, int] = {}  # By key, the most rows that have run quickly.
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
@@ -106,7 +116,14 @@ class Scheduler:
             await asyncio.to_thread(thread.join)
 
     async def run(self, inputs: Arrays, priority: int = 0, timeout_secs: float = 0) -> Result:
+        job = _Job(inputs)
+        if job.rows <= self._quick_rows.get(job.key, 0) and not self._waiting:
+            if isinstance(outcome := self._answer([job])[0], Exception):
+                raise outcome
+            return outcome
         policy, loop = self._policy, asyncio.get_running_loop()
+        job.future = loop.create_future()
+        job.size = sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in inputs.values())
         level = priority if 1 <= priority <= policy.priority_levels else policy.default_priority
         rule = policy.rules.get(level, policy.default_rule)
         if not (rule.allow_timeout_override and 0 < timeout_secs < rule.timeout_secs):
@@ -114,7 +131,7 @@ class Scheduler:
         with self._lock:
             if level not in self._lines:
                 self._lines = dict(sorted({level: {}, **self._lines}.items()))
-            job = _Job(inputs, self._lines[level], loop.create_future())
+            job.line = self._lines[level]
             if job.line:
                 self._check_room(job, rule, timeout_secs)
             job.line[job] = None
@@ -170,9 +187,15 @@ class Scheduler:
         started = perf_counter_ns()
         outcomes = self._answer(jobs)
         if not isinstance(outcomes[0], Exception):
-            with self._lock:
-                self._recent_ns_per_job.append((perf_counter_ns() - started) / len(jobs))
+            self._note_pace(jobs, perf_counter_ns() - started)
         jobs[0].future.get_loop().call_soon_threadsafe(_deliver, jobs, outcomes)
+
+    def _note_pace(self, jobs: Sequence[_Job], ns: int) -> None:
+        quick, key = self._quick_rows, jobs[0].key
+        with self._lock:
+            self._recent_ns_per_job.append(ns / len(jobs))
+            if self._policy.time_follows_shapes and ns < _QUICK_NS and key and len(quick) < _MAX_QUICK_SHAPES:
+                quick[key] = max(quick.get(key, 0), sum(job.rows for job in jobs))
 
     def _take(self) -> list[_Job]:
         with self._lock:

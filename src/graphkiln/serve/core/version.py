@@ -29,7 +29,7 @@ from graphkiln.serve.files.config import (
 )
 from graphkiln.serve.files.layout import Source, require_model
 from graphkiln.serve.files.models_config import batching_parameters
-from graphkiln.serve.settings import Settings
+from graphkiln.serve.settings import SHARED_OPTIONS, Settings
 from graphkiln.serve.tfserving.tensors import arrange, replayed
 from graphkiln.signature import Signature
 from graphkiln.tfgraph.endpoints import default_signature, signature_names
@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 _TRITON_MAX_BATCH_SIZE = 4
 _ROOMY_MAX_BATCH_SIZE = 32  # Where there is seldom a config.pbtxt to raise it in.
 _MAX_THREADS = 32
-_SHARED_OPTIONS = ("device", "precision", "tags")
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ class _Loader:
 
     def _other_signatures(self, main_name: str, main: Instance) -> tuple[dict[str, Instance], dict[str, str]]:
         instances, unbuilt = {main_name: main}, {}
-        options = {key: value for key, value in self._options.items() if key in _SHARED_OPTIONS}
+        options = {key: value for key, value in self._options.items() if key in SHARED_OPTIONS}
         is_whole = not self._options.keys() & {"inputs", "outputs", "shapes"}
         for name, definition in self._definitions.items():
             if name == main_name:
@@ -152,7 +151,10 @@ class _Loader:
                 unbuilt[name] = f"The model's config or options choose {main_name!r}."
             else:
                 try:
-                    instances[name] = self._instance(options | {"signature": name})
+                    instance = self._instance(options | {"signature": name})
+                    if instance.has_state or main.has_state:
+                        raise ModelError(f"It or {main_name!r} changes the model's state, which they cannot share.")
+                    instances[name] = instance
                 except ModelError as error:
                     log.warning("The signature %r of %s will not be served. %s", name, self._source, error)
                     unbuilt[name] = printable(str(error))
@@ -193,6 +195,7 @@ class _Loader:
             default_rule=rule(batching.default_queue_policy),
             max_rows=instance.max_joined_rows,
             split_larger=instance.engine.device != "cpu",
+            time_follows_shapes=instance.time_follows_shapes,
             priority_levels=batching.priority_levels,
             default_priority=batching.default_priority_level,
             rules={level: rule(given) for level, given in batching.priority_queue_policy.items()},
@@ -211,7 +214,7 @@ def _load_options(source: Source, settings: Settings) -> dict[str, Any]:
     config = source.config
     given = {key: value for key, value in settings.load_options.items() if value not in (None, "auto")}
     if settings.model is None or not source.path.is_relative_to(settings.model):
-        given = {key: value for key, value in given.items() if key in _SHARED_OPTIONS}
+        given = {key: value for key, value in given.items() if key in SHARED_OPTIONS}
     options: dict[str, Any] = {"device": given.get("device") or requested_device(config)}
     if config.output:
         options["outputs"] = [output.name for output in config.output]

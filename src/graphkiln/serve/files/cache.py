@@ -3,10 +3,16 @@
 import functools
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy
+import onnx
+import onnx_ir
+import onnxruntime
 
 import graphkiln
 from graphkiln.engine import Engine
@@ -19,6 +25,8 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 MAX_CACHE_BYTES = 20 << 30
+
+_FILE_READING_OPS = (b"InitializeTableFromTextFile", b"ReadFile")
 
 
 def load_engine(path: Path, options: Mapping[str, Any], prepare: Callable[[Engine], T], cache: Path | None) -> T:
@@ -44,8 +52,18 @@ def load_engine(path: Path, options: Mapping[str, Any], prepare: Callable[[Engin
 
 def _entry(cache: Path, path: Path, options: Mapping[str, Any]) -> Path:
     graph_file = locate(path)
-    recipe = repr((_own_code(), _digest(graph_file.parent, model_files(graph_file)), sorted(options.items())))
+    files = _digest(graph_file.parent, sorted({*model_files(graph_file), *_possible_assets(graph_file)}))
+    recipe = repr((_own_code(), files, sorted(options.items())))
     return cache / f"{hashlib.sha256(recipe.encode()).hexdigest()}.engine"
+
+
+def _possible_assets(graph_file: Path) -> list[Path]:
+    """An engine holds the vocabularies that its graph reads, and a graph may compute their names."""
+    content = graph_file.read_bytes()
+    if not any(op in content for op in _FILE_READING_OPS):
+        return []
+    beside = [*graph_file.parent.iterdir(), *graph_file.with_name("assets").rglob("*")]
+    return [path for path in beside if path.is_file() and os.access(path, os.R_OK)]
 
 
 def _digest(root: Path, files: Iterable[Path]) -> list[tuple[Path, str]]:
@@ -57,10 +75,11 @@ def _digest(root: Path, files: Iterable[Path]) -> list[tuple[Path, str]]:
 
 
 @functools.cache
-def _own_code() -> list[tuple[Path, str]]:
+def _own_code() -> list[object]:
     """Any change to graphkiln may change an engine, and an install from Git does not change the version."""
     root = Path(graphkiln.__file__).parent
-    return _digest(root, sorted(root.rglob("*.py")))
+    files = sorted([*root.rglob("*.py"), *root.rglob("*.binpb")])
+    return [_digest(root, files), *(library.__version__ for library in (numpy, onnx, onnx_ir, onnxruntime))]
 
 
 def _store(engine: Engine, entry: Path) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -46,6 +47,8 @@ class Source:
     """The model's folder, which holds the versions."""
     path: Path
     labels: Mapping[str, list[str]] = field(default_factory=dict)
+    watched: Path | None = None
+    """The version's folder, where a vocabulary may lie beside the model."""
     stamps: frozenset[tuple[Path, int, int]] = frozenset()
 
     def __str__(self) -> str:
@@ -60,7 +63,7 @@ class Source:
         return self.path.name in SAVED_MODEL_FILES or _is_saved_model(self.path)
 
     def has_changed(self) -> bool:
-        return self.origin != "lone" and self.stamps != _stamps(self.path)
+        return self.watched is not None and self.stamps != _stamps(self.watched)
 
 
 def lone_home(path: Path, name: str | None) -> Home:
@@ -101,21 +104,20 @@ def read_sources(home: Home, settings: Settings) -> list[Source]:
         folders = _version_folders(home, config)
         paths = {number: _model_path(folders[number], config) for number in _choose(folders, config.version_policy)}
         return [
-            Source(config, number, home.origin, home.path, path, labels, _stamps(path))
+            Source(config, number, home.origin, home.path, path, labels, folders[number], _stamps(folders[number]))
             for number, path in paths.items()
         ]
 
 
-def _files_under(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    return sorted(Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
-
-
-def _stamps(path: Path) -> frozenset[tuple[Path, int, int]]:
-    # The time of the last change of status, since `cp -p` and `rsync` set that of the last write.
-    found = ((file, file.stat()) for file in _files_under(path) if file.exists())
-    return frozenset((file, status.st_size, status.st_ctime_ns) for file, status in found)
+def _stamps(version_folder: Path) -> frozenset[tuple[Path, int, int]]:
+    stamps = set()
+    for folder, _, names in os.walk(version_folder, followlinks=True):
+        for name in names:
+            with suppress(FileNotFoundError):  # A copy's temporary file may go at any moment.
+                status = Path(folder, name).stat()
+                # The time of the last change of status, since `cp -p` and `rsync` set that of the last write.
+                stamps.add((Path(folder, name), status.st_size, status.st_ctime_ns))
+    return frozenset(stamps)
 
 
 def _subfolders(folder: Path) -> list[Path]:

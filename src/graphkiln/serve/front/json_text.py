@@ -15,6 +15,7 @@ from graphkiln.errors import InputError
 MAX_DEPTH = 64
 
 _LARGE_BYTES = 8 << 10
+_PIECE_BYTES = 128 << 10
 _MANY_NUMBERS = 128
 _BYTES_PER_STEP = 200  # With more small values than one for this many bytes, a document is not mostly tensors.
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
@@ -38,16 +39,16 @@ class Numbers:
     def as_list(self) -> list[Any]:
         return self._parsed.as_list()
 
-    def punctuation(self) -> str:
-        text = ""
+    def punctuation(self) -> bytes:
+        text = b""
         for size in reversed(self.shape):
-            text = f"[{(text + ',') * (size - 1)}{text}]"
+            text = b"[%b%b]" % ((text + b",") * (size - 1), text)
         return text
 
 
 def parse_object(text: memoryview, lazy_numbers: bool = False) -> dict[str, Any]:
     """With `lazy_numbers`, long lists of numbers come as `Numbers`."""
-    document = _parse_tensors(bytes(text)) if lazy_numbers and len(text) > _LARGE_BYTES else None
+    document = _parse_tensors(text) if lazy_numbers and len(text) > _LARGE_BYTES else None
     if document is None:
         document = _parse_plainly(text)
     if not isinstance(document, dict):
@@ -68,19 +69,21 @@ def _parse_plainly(text: memoryview) -> Any:
         raise InputError(_TOO_DEEP) from None
 
 
-def _parse_tensors(text: bytes) -> Any:
+def _parse_tensors(text: memoryview) -> Any:
     """The document, or None if it needs the plain parser: for an unusual value, or for the words of an error."""
     try:
         document = _convert(simdjson.Parser().parse(text), MAX_DEPTH, _Budget(len(text)))
     except (ValueError, RuntimeError):
         return None
     # A shape is guessed from first elements. It is right if it gives the text's own brackets and commas.
-    implied = json.dumps(document, default=Numbers.punctuation).encode()
-    return document if _punctuation(implied) == _punctuation(text) else None
+    implied = orjson.dumps(document, default=lambda numbers: orjson.Fragment(numbers.punctuation()))
+    return document if implied.translate(None, _ALL_BUT_PUNCTUATION) == _punctuation(text) else None
 
 
-def _punctuation(text: bytes) -> bytes:
-    return text.translate(None, _ALL_BUT_PUNCTUATION)
+def _punctuation(text: memoryview) -> bytes:
+    """In pieces that fit the processor's cache, this is faster than `bytes.translate`, and needs no copy."""
+    pieces = np.array_split(np.frombuffer(text, np.uint8), 1 + len(text) // _PIECE_BYTES)
+    return b"".join(each.compress((each == ord(",")) | (each == ord("[")) | (each == ord("]"))).data for each in pieces)
 
 
 class _Budget:
