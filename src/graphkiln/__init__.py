@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, UnsupportedError
+from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, UnsupportedError, VerificationError
 
 if TYPE_CHECKING:
-    from graphkiln.engine import Engine, build, load, load_op_library
+    from graphkiln.engine import Engine, Thresholds, build, check, load, load_op_library
 
 __all__ = [
     "DeviceError",
@@ -13,8 +13,11 @@ __all__ = [
     "GraphkilnError",
     "InputError",
     "ModelError",
+    "Thresholds",
     "UnsupportedError",
+    "VerificationError",
     "build",
+    "check",
     "load",
     "load_op_library",
 ]

@@ -24,6 +24,10 @@ class InputError(GraphkilnError):
     """The arrays or options given do not fit the model."""
 
 
+class VerificationError(GraphkilnError):
+    """A build found that the model is not healthy, or that the engine does not give its answers."""
+
+
 class DeviceError(GraphkilnError):
     """The device that was asked for is missing, or cannot do the work."""
 

@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from graphkiln.cli import bench, build, inspect, run, serve
-from graphkiln.errors import GraphkilnError
+from graphkiln.cli import bench, build, check, inspect, run, serve
+from graphkiln.errors import GraphkilnError, VerificationError
 
 UNUSABLE_INPUT = 2
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(inspect.inspect)
+app.command()(check.check)
 app.command()(build.build)
 app.command()(run.run)
 app.command()(bench.bench)
@@ -31,4 +32,4 @@ def main() -> None:
         app()
     except GraphkilnError as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(UNUSABLE_INPUT)
+        sys.exit(check.FOUND_WRONG if isinstance(error, VerificationError) else UNUSABLE_INPUT)

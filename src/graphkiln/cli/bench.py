@@ -21,9 +21,13 @@ def bench(
 ) -> None:
     """Time a model, and show where a call's time goes."""
     from graphkiln.engine.bench import measure
-    from graphkiln.engine.samples import random_inputs, read_samples
+    from graphkiln.samples import open_samples
+    from graphkiln.samples.probes import random_inputs
 
     engine = graphkiln.load(model, **options)
-    inputs = read_samples(samples, engine.inputs) if samples else random_inputs(engine.inputs, engine.ranges)
+    if samples:
+        inputs = next(open_samples(samples, engine.model, engine.ranges).calls())
+    else:
+        inputs = random_inputs(engine.inputs, engine.ranges)
     timing = measure(engine, inputs, seconds)
     print(json.dumps(asdict(timing), indent=2) if as_json else timing)

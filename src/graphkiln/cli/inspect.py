@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from graphkiln.cli.options import Model, Options, takes_model_options
+from graphkiln.cli.outputs import printable
 from graphkiln.errors import listing
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def inspect(
 
     pipeline.log.setLevel(logging.ERROR)  # the changes are in the report
     report = inspection.inspect(model, **options)
-    print(json.dumps(asdict(report), indent=2) if as_json else "\n".join(map(_printable, _lines(report))))
+    print(json.dumps(asdict(report), indent=2) if as_json else "\n".join(map(printable, _lines(report))))
     if report.obstacles:
         raise typer.Exit(CANNOT_CONVERT)
 
@@ -72,8 +73,3 @@ def _tensor_lines(tensors: "Tensors") -> Iterator[str]:
     for role, side in (("input", tensors.inputs), ("output", tensors.outputs)):
         for name, tensor in side.items():
             yield f"  {role:7}{name}: {tensor.type or 'of no stated type'} {shape_text(tensor.shape)}"
-
-
-def _printable(line: str) -> str:
-    """Names come from the model, and must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)

@@ -14,6 +14,11 @@ Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A TensorFlow model
 Options = dict[str, Any]
 """Keywords for `graphkiln.load`."""
 
+SAMPLES_HELP = "An .npz keyed by input name, an .npy, a folder of pictures, TFRecords, a warm-up file or JSON requests."
+SamplesPath = Annotated[Path | None, typer.Option(help=SAMPLES_HELP)]
+Scaling = Annotated[str | None, typer.Option(help="For pictures as floats: 0..255, 0..1, -1..1, torch or caffe.")]
+Resize = Annotated[str, typer.Option(help="For pictures: stretch, or crop to the centre.")]
+
 
 def _model_options(
     inputs: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Input nodes or signature keys.")] = None,
@@ -21,7 +26,7 @@ def _model_options(
     signature: Annotated[str | None, typer.Option(help="The SavedModel's signature.")] = None,
     tags: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="The SavedModel's tag set.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    precision: Annotated[str, typer.Option(help="auto, fp32, tf32 or fp16.")] = "auto",
+    precision: Annotated[str, typer.Option(help="auto, fp32, tf32, fp16, bf16, int8 or fp8.")] = "auto",
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=SHAPE", help="An input's sizes, as in image=1..64x299x299x3.")
     ] = None,

@@ -1,4 +1,4 @@
-"""The files that commands write."""
+"""What commands write and print."""
 
 from pathlib import Path
 
@@ -18,3 +18,8 @@ def check_destination(output: Path, *sources: Path) -> None:
             inside = output.resolve().is_relative_to(source.resolve()) and output.suffix not in _NEVER_PART_OF_A_MODEL
             if inside or output.samefile(source):
                 raise InputError(f"Writing {output} would destroy {source}. Choose another name.")
+
+
+def printable(line: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)

@@ -13,11 +13,14 @@ import numpy as np
 from graphkiln.engine import file
 from graphkiln.engine.recipe import Recipe
 from graphkiln.errors import InputError, ModelError, listing
+from graphkiln.ir import Model
+from graphkiln.precision import Calibration
 from graphkiln.runtime.buckets import buckets_between
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.rows import rows_stay_apart
 from graphkiln.signature import STRING, ShapeRange, TensorSpec, shape_text
+from graphkiln.verify import Report
 
 _PROBE_SIZE = 64  # for free dimensions other than the batch, where the model is typed and not run
 
@@ -69,6 +72,25 @@ class Engine:
     def changes(self) -> Sequence[str]:
         """What was done to the saved graph to make it one for inference, in sentences."""
         return self._recipe.changes
+
+    @property
+    def model(self) -> Model:
+        """The graph that it runs."""
+        return self._recipe.model
+
+    @property
+    def report(self) -> Report | None:
+        """What its build found. None if the model was only loaded, and so is not verified."""
+        return self._recipe.report
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """That of an 8-bit engine. Its `save` writes a file for later builds."""
+        return self._recipe.calibration
+
+    def record(self, report: Report, calibration: Calibration | None) -> None:
+        """Keep these, and save them with the engine."""
+        self._recipe = replace(self._recipe, report=report, calibration=calibration)
 
     @property
     def batchable(self) -> bool:

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import secrets
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,18 +13,37 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.engine.recipe import Recipe
-from graphkiln.errors import InputError, ModelError
+from graphkiln.errors import ModelError, listing
 from graphkiln.ir import Model
+from graphkiln.ir.host import HOST_OPS
 from graphkiln.ir.serialize import from_proto, to_proto
+from graphkiln.ir.values import HOST
+from graphkiln.precision import Calibration
 from graphkiln.signature import STRING, ShapeRange, Signature, TensorSpec, type_name
+from graphkiln.verify import Report
+from graphkiln.writing import replacing
 
 FORMAT_VERSION = 1
+"""Raised only for a change that an older reader would get wrong. It passes over members and keys that it lacks."""
 
 _MANIFEST = "graphkiln.json"
 _GRAPH = "graph.onnx"
 _WEIGHTS = "weights.bin"
+_REPORT = "report.json"
+_CALIBRATION = "calibration.json"
 _KERNELS = "kernels/"
 _FIRST_NAME_OFFSET = 30  # in a zip archive
+_DAMAGE = (
+    OSError,
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    DecodeError,
+    KeyError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+)
 
 
 def is_engine(path: Path) -> bool:
@@ -40,31 +57,23 @@ def is_engine(path: Path) -> bool:
 
 
 def write(path: Path, recipe: Recipe) -> None:
-    partial = path.parent / f".{path.name}.{secrets.token_hex(4)}.partial"
-    try:
-        try:
-            with partial.open("xb") as stream:
-                _write_archive(stream, recipe)
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    with replacing(path) as stream:
+        _write_archive(stream, recipe)
 
 
 def read(path: Path) -> Recipe:
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["format_version"] != FORMAT_VERSION:
+            if manifest["format_version"] > FORMAT_VERSION:
                 raise ModelError(
                     f"{path} has format version {manifest['format_version']}, and this graphkiln reads up to "
                     f"{FORMAT_VERSION}. Upgrade graphkiln."
                 )
+            if unknown := [name for name in manifest["host_ops"] if name not in HOST_OPS]:
+                raise ModelError(f"{path} uses {listing(unknown)}, which this graphkiln lacks. Upgrade graphkiln.")
             return _read_archive(archive, manifest)
-    except (OSError, zipfile.BadZipFile, zlib.error, EOFError, DecodeError, KeyError, TypeError, ValueError) as error:
+    except _DAMAGE as error:
         raise ModelError(f"The engine {path} is truncated or damaged ({error}). Copy or build it again.") from None
 
 
@@ -85,6 +94,7 @@ def _write_archive(stream: BinaryIO, recipe: Recipe) -> None:
         "inputs": _specs_to_json(recipe.model.signature.inputs),
         "outputs": _specs_to_json(recipe.model.signature.outputs),
         "ranges": {name: [each.smallest, each.largest] for name, each in recipe.ranges.items()},
+        "host_ops": sorted({node.op_type for node in recipe.model.graph.all_nodes() if node.domain == HOST}),
         "weights": places,
     }
     with zipfile.ZipFile(stream, "w") as archive:
@@ -94,12 +104,15 @@ def _write_archive(stream: BinaryIO, recipe: Recipe) -> None:
             for _, array in distinct.values():
                 member.write(_bytes_of(array))
                 member.write(bytes(_padding(array)))
+        for name, record in ((_REPORT, recipe.report), (_CALIBRATION, recipe.calibration)):
+            if record:
+                archive.writestr(name, record.to_json(), zipfile.ZIP_DEFLATED)
         for key, content in recipe.kernels.items():
             archive.writestr(_KERNELS + key, content, zipfile.ZIP_DEFLATED)
 
 
 def _read_archive(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Recipe:
-    weights = memoryview(archive.read(_WEIGHTS))
+    weights, names = memoryview(archive.read(_WEIGHTS)), archive.namelist()
 
     def read_weight(name: str) -> memoryview:
         offset, size = manifest["weights"][name]
@@ -111,8 +124,10 @@ def _read_archive(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Reci
         manifest["precision"],
         manifest["source_kind"],
         {name: ShapeRange(tuple(low), tuple(high)) for name, (low, high) in manifest["ranges"].items()},
-        {name.removeprefix(_KERNELS): archive.read(name) for name in archive.namelist() if name.startswith(_KERNELS)},
-        changes=tuple(manifest["changes"]),
+        {name.removeprefix(_KERNELS): archive.read(name) for name in names if name.startswith(_KERNELS)},
+        tuple(manifest["changes"]),
+        Report.from_json(archive.read(_REPORT)) if _REPORT in names else None,
+        Calibration.from_json(archive.read(_CALIBRATION), _CALIBRATION) if _CALIBRATION in names else None,
     )
 
 

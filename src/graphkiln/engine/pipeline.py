@@ -4,8 +4,9 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 from graphkiln.engine import file
 from graphkiln.engine.engine import Engine
@@ -17,7 +18,7 @@ from graphkiln.ir import Model
 from graphkiln.ir.builder import remove_unused
 from graphkiln.ir.replay import cut
 from graphkiln.ops import lower
-from graphkiln.precision import check_precision, with_precision
+from graphkiln.precision import EIGHT_BIT, Scheme, check_precision
 from graphkiln.rewrite import simplify
 from graphkiln.runtime.rows import rows_stay_apart
 from graphkiln.signature import Shape, ShapeRange, Signature
@@ -29,6 +30,27 @@ Names = str | Sequence[str] | None
 _PROBE_SIZE = 64  # for free sizes other than the batch's
 
 log = logging.getLogger(__name__)
+
+
+class ModelOptions(TypedDict, total=False):
+    """As `load` describes them."""
+
+    inputs: Names
+    outputs: Names
+    signature: str | None
+    tags: Names
+    precision: str
+    shapes: Mapping[str, ShapeRange | str] | None
+    moving_averages: bool
+
+
+@dataclass(frozen=True)
+class Opened:
+    path: Path
+    recipe: Recipe
+    """Of a built engine, or else of the model as it was lowered: not yet rewritten, and in FP32."""
+    source: Source | None = None
+    graph: InferenceGraph = field(default_factory=lambda: InferenceGraph([], {}, {}))
 
 
 def load(
@@ -45,56 +67,61 @@ def load(
 ) -> Engine:
     """Open a TensorFlow model or a built engine. On a GPU, kernels for a new shape are compiled at its first call.
 
+    Nothing is checked, verified or calibrated here: that is what `build` is for.
     `inputs` and `outputs` are keys of the signature or names of nodes; those not given are found. `shapes` has the
     range of each input that is in use, as in `{"image": "1..64x299x299x3"}`. A size with no range becomes fixed.
     `moving_averages` takes a checkpoint's averaged weights in place of those that were last trained.
     """
-    check_precision(precision)
-    path, inputs, outputs, tags = locate(Path(path)), _listed(inputs), _listed(outputs), _listed(tags)
-    ranges = {name: ShapeRange.parse(each) if isinstance(each, str) else each for name, each in (shapes or {}).items()}
-    if file.is_engine(path):
-        if signature is not None or tags is not None or moving_averages:
-            raise InputError(f"{path} is a built engine, so its signature, tags and weights are already chosen.")
-        recipe = _adapted(file.read(path), inputs, outputs, precision, ranges)
-    else:
-        source = read_source(path, tags)
-        graph = extract(source, inputs=inputs, outputs=outputs, signature=signature, moving_averages=moving_averages)
-        kind, (model, changes) = source.kind, _lowered(source, graph, ranges)
-        del source, graph  # so that each weight is freed as soon as a rewrite replaces it
-        simplify(model.graph)
-        model = replace(model, graph=with_precision(model.graph, precision))
-        recipe = Recipe(model, precision, kind, ranges, changes=changes)
-    for change in recipe.changes:
-        log.warning("%s", change)
-    return Engine(recipe, device)
-
-
-def build(
-    path: str | os.PathLike[str],
-    *,
-    inputs: Names = None,
-    outputs: Names = None,
-    signature: str | None = None,
-    tags: Names = None,
-    device: str = "auto",
-    precision: str = "auto",
-    shapes: Mapping[str, ShapeRange | str] | None = None,
-    moving_averages: bool = False,
-) -> Engine:
-    """As `load`, and then compile and tune for `shapes`, or else for a batch of one. `save` keeps the result."""
-    engine = load(
+    opened = open_model(
         path,
         inputs=inputs,
         outputs=outputs,
         signature=signature,
         tags=tags,
-        device=device,
         precision=precision,
         shapes=shapes,
         moving_averages=moving_averages,
     )
-    engine.prepare()
-    return engine
+    recipe, is_built = opened.recipe, opened.source is None
+    del opened  # so that each weight is freed as soon as a rewrite replaces it
+    if is_built:
+        return Engine(recipe, device)
+    if precision in EIGHT_BIT:
+        raise InputError(
+            f"{precision} needs calibration, which is never done as a model loads. Make an engine with "
+            f"`graphkiln build --precision {precision} --samples S`, and load that."
+        )
+    simplify(recipe.model.graph)
+    model = replace(recipe.model, graph=Scheme(precision).applied(recipe.model.graph))
+    return Engine(replace(recipe, model=model), device)
+
+
+def open_model(path: str | os.PathLike[str], **options: Unpack[ModelOptions]) -> Opened:
+    if unknown := options.keys() - ModelOptions.__optional_keys__:
+        raise TypeError(f"Unknown keyword {listing(sorted(unknown))}.")
+    check_precision(precision := options.get("precision", "auto"))
+    inputs, outputs, tags = (
+        _listed(options.get("inputs")),
+        _listed(options.get("outputs")),
+        _listed(options.get("tags")),
+    )
+    signature, averages, shapes = options.get("signature"), options.get("moving_averages", False), options.get("shapes")
+    path = locate(Path(path))
+    ranges = {name: ShapeRange.parse(each) if isinstance(each, str) else each for name, each in (shapes or {}).items()}
+    if file.is_engine(path):
+        if signature is not None or tags is not None or averages:
+            raise InputError(f"{path} is a built engine, so its signature, tags and weights are already chosen.")
+        opened = Opened(path, _adapted(file.read(path), inputs, outputs, precision, ranges))
+    else:
+        source = read_source(path, tags)
+        graph = extract(source, inputs=inputs, outputs=outputs, signature=signature, moving_averages=averages)
+        model, changes = _lowered(source, graph, ranges)
+        opened = Opened(path, Recipe(model, precision, source.kind, ranges, changes=changes), source, graph)
+    for change in opened.recipe.changes:
+        log.warning("%s", change)
+    if opened.recipe.report and opened.recipe.report.forced:
+        log.warning("%s was built with --force, past a finding or a failed verification.", path)
+    return opened
 
 
 def _listed(names: Names) -> list[str] | None:

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphkiln.ir import Model
+from graphkiln.precision import Calibration
 from graphkiln.signature import ShapeRange
+from graphkiln.verify import Report
 
 
 @dataclass(frozen=True)
@@ -19,3 +21,6 @@ class Recipe:
     """Compiled kernels and tuning results, by a digest of what they are for. Any that is missing is made again."""
     changes: Sequence[str] = ()
     """How the model differs from the graph that was saved, in sentences."""
+    report: Report | None = None
+    """None for a model that was only loaded."""
+    calibration: Calibration | None = None

@@ -29,6 +29,8 @@ def fold(node: Node, form: bytes, *, may_grow: bool) -> Sequence[np.ndarray] | N
     arrays = [array for value in operands(node) if (array := constant_of(value)) is not None]
     if len(arrays) < len(operands(node)) or node.op_type in groups.RANDOM:
         return None
+    if node.op_type == "DequantizeLinear":  # it tells a back end that these weights are in 8 bits
+        return None
     shapes = [static_shape(output) for output in node.outputs]
     # Views cost no memory, which matters for weights.
     if node.op_type == "Transpose":

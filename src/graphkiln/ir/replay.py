@@ -12,7 +12,7 @@ from graphkiln.ir.bodies import CONTROL, IF, bodies, carried_count, no_rows
 from graphkiln.ir.builder import Builder
 from graphkiln.ir.control import branch, loop, loop_body
 from graphkiln.ir.effects import ASSERT, require
-from graphkiln.ir.values import Dim, attributes, constant_of, dtype_of, new_constant, origin, shape_of
+from graphkiln.ir.values import Dim, attributes, constant_of, dtype_of, new_constant, operands, origin, shape_of
 
 Visitor = Callable[[Builder, Node, list[Value | None]], Sequence[Value]]
 """Writes a node's equivalent, given the equivalents of its inputs."""
@@ -101,6 +101,15 @@ def cut(nodes: Iterable[Node], inputs: Sequence[Value], outputs: Sequence[Value]
     copies = {value: op.input(dtype_of(value), shape_of(value)) for value in inputs}
     replay(op, nodes, copies, copy_as_typed)
     return op.finish([copies[value] for value in outputs])
+
+
+def copied(graph: Graph) -> Graph:
+    """A copy that shares the weights, and that a rewrite of `graph` or of its bodies leaves alone."""
+    op, ends = Builder(), [value.producer() for value in graph.outputs]
+    copies = {value: op.input(dtype_of(value), shape_of(value)) for value in graph.inputs}
+    replay(op, (node for node in graph if node not in ends), copies, partial(copy_with_bodies, change=copied))
+    results = (operands(end)[0] for end in ends if end)
+    return op.finish([copies.get(value) or new_constant(value.const_value.numpy()) for value in results])  # type: ignore[union-attr]
 
 
 @contextmanager

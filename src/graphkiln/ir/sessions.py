@@ -78,10 +78,11 @@ def run(session: onnxruntime.InferenceSession, arrays: Sequence[np.ndarray]) -> 
 
 
 def to_value(array: np.ndarray) -> onnxruntime.OrtValue:
-    """ONNX Runtime does not know NumPy's bfloat16, which therefore travels as bits."""
+    """ONNX Runtime does not know NumPy's bfloat16 and float8, which therefore travel as bits."""
     array = np.require(array, requirements="CA")
-    if array.dtype == ml_dtypes.bfloat16:
-        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
+    if array.dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):
+        element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), element)
     return onnxruntime.OrtValue.ortvalue_from_numpy(array)
 
 

@@ -2,18 +2,20 @@
 
 A tensor is narrowed only if a heavy layer makes it or will read it, or if it is a sum of two such tensors, as in a
 residual block. Other arithmetic stays float32: that costs nothing once a back end has fused it into a layer, and it
-keeps norm statistics, softmax and mask constants from overflowing.
+keeps norm statistics, softmax, mask constants, box coordinates and ids from overflowing or being rounded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import ml_dtypes
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import Builder, groups
-from graphkiln.ir.replay import copy_node, rebuild
-from graphkiln.ir.values import constant_of, dtype_of, operands, shape_of
+from graphkiln.ir.bodies import bodies
+from graphkiln.ir.lineage import downstream, keeping_names
+from graphkiln.ir.replay import copy_node, copy_with_bodies, rebuild
+from graphkiln.ir.values import constant_of, dtype_of, made_by, operands, origin, shape_of
 
 # These only move or pick elements, so a narrow input can stay narrow.
 _EXACT = groups.RESHAPES | {"DepthToSpace", "MaxPool", "Relu", "Shape", "Slice", "SpaceToDepth", "Split", "Transpose"}
@@ -21,36 +23,47 @@ _EXACT = groups.RESHAPES | {"DepthToSpace", "MaxPool", "Relu", "Shape", "Slice",
 _CARRIERS = _EXACT - {"Relu", "Shape"} | {"AveragePool", "Concat"}
 
 
-def narrowed(graph: Graph, narrow: np.dtype) -> Graph:
-    """The graph's inputs and outputs keep their types."""
-    heavy = {node for node in graph if _is_heavy(node, narrow)}
+def narrowed(graph: Graph, narrow: np.dtype, wide: Collection[str] = ()) -> Graph:
+    """The graph's inputs and outputs keep their types, as do the layers from the TensorFlow nodes in `wide`."""
+    heavy = {node for node in graph if _is_heavy(node, narrow) and origin(node) not in wide}
     narrowing = _narrowing_nodes(graph, heavy)
+    activations = downstream(graph, (node.outputs[0] for node in heavy))
+
+    def is_kept_narrow(value: Value) -> bool:
+        """Whether all its readers get it narrowed. If not, only the layers do."""
+        others = [use.node for use in value.uses() if use.node not in narrowing]
+        suits_others = all(node.op_type == "Shape" or _is_residual(node, activations) for node in others)
+        return _is_wide(value) and len(others) < len(value.uses()) and suits_others
 
     def visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
         floats = [new for old, new in zip(node.inputs, inputs, strict=True) if old and new and _is_wide(old)]
         all_narrow = all(dtype_of(value) == narrow for value in floats)
         stays = all_narrow and not node.domain and node.op_type in _EXACT | {"Add", "Concat"}
         working = narrow if stays or node in narrowing else np.float32
-        results = copy_node(op, node, [op.cast(new, working) if new in floats else new for new in inputs])
-        return [
-            op.cast(new, narrow) if _is_read_narrow(old, narrowing) else new
-            for old, new in zip(node.outputs, results, strict=True)
-        ]
+        inputs = [op.cast(new, working) if new in floats else new for new in inputs]
+        if bodies(node):
+            results = copy_with_bodies(op, node, inputs, lambda body: narrowed(body, narrow, wide))
+        else:
+            results = copy_node(op, node, inputs)
+        pairs = zip(node.outputs, results, strict=True)
+        return [op.cast(new, narrow) if is_kept_narrow(old) else new for old, new in pairs]
 
-    return rebuild(graph, [shape_of(value) for value in graph.inputs], visit)
+    return rebuild(graph, [shape_of(value) for value in graph.inputs], keeping_names(visit))
 
 
 def _narrowing_nodes(graph: Graph, heavy: set[Node]) -> set[Node]:
-    """The heavy layers, and the nodes that only carry a tensor to one."""
+    """The heavy layers, and the nodes that carry a tensor to one and to nothing that needs it exact."""
     found = set(heavy)
     for node in reversed(graph):
-        if node.op_type in _CARRIERS and not node.domain and all(_is_read_narrow(v, found) for v in node.outputs):
-            found.add(node)
+        if node.op_type in _CARRIERS and not node.domain and all(map(_is_wide, node.outputs)):
+            readers = [use.node for value in node.outputs for use in value.uses() if use.node.op_type != "Shape"]
+            if readers and found.issuperset(readers):
+                found.add(node)
     return found
 
 
-def _is_read_narrow(value: Value, narrowing: set[Node]) -> bool:
-    return _is_wide(value) and any(use.node in narrowing for use in value.uses())
+def _is_residual(node: Node, activations: set[Value]) -> bool:
+    return node.op_type == "Add" and activations.issuperset(operands(node))
 
 
 def _is_wide(value: Value) -> bool:
@@ -58,8 +71,10 @@ def _is_wide(value: Value) -> bool:
 
 
 def _is_heavy(node: Node, narrow: np.dtype) -> bool:
-    """A layer whose weights do not fit the narrow type stays as it is."""
+    """A layer in 8 bits stays as it is, and so does one whose weights do not fit the narrow type."""
     if node.domain or node.op_type not in groups.HEAVY or not _is_wide(node.outputs[0]):
+        return False
+    if made_by(node.inputs[1], "DequantizeLinear"):
         return False
     largest = float(ml_dtypes.finfo(narrow).max)
     arrays = (array for value in operands(node) if (array := constant_of(value)) is not None)

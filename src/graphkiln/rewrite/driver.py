@@ -1,13 +1,15 @@
 """Apply rules until none matches, in time that is linear in the graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import Builder
+from graphkiln.ir.bodies import bodies
 from graphkiln.ir.builder import is_unused, remove_unused
+from graphkiln.ir.lineage import RESULT_OF, result_of
 from graphkiln.ir.values import operands, origin
 
 Replace = Callable[[Builder, Node], Value | Sequence[Value] | None]
@@ -24,7 +26,7 @@ def rule(*op_types: str) -> Callable[[Replace], Rule]:
     return lambda replace: Rule(op_types, replace)
 
 
-def apply_rules(graph: Graph, rules: Iterable[Rule], *, may_grow: bool = False) -> None:
+def apply_rules(graph: Graph, rules: Sequence[Rule], *, may_grow: bool = False) -> None:
     """Rules look backwards, so one pass in order finds every match if it also visits the nodes that they write."""
     by_op = defaultdict(list)
     for each in rules:
@@ -34,6 +36,8 @@ def apply_rules(graph: Graph, rules: Iterable[Rule], *, may_grow: bool = False) 
     pending = list(reversed(graph))
     while pending:
         node = pending.pop()
+        for body in bodies(node).values():
+            apply_rules(body, rules, may_grow=may_grow)
         if node.graph is None or node.domain:
             continue
         op.before, op.origin = node, origin(node)
@@ -53,6 +57,8 @@ def only_use(value: Value | None) -> bool:
 
 def _swap(graph: Graph, node: Node, results: Sequence[Value]) -> None:
     for old, new in zip(node.outputs, results, strict=True):
+        if (maker := new.producer()) and not new.uses() and origin(maker) != result_of(old):
+            new.meta[RESULT_OF] = result_of(old)
         old.replace_all_uses_with(new)
     # At once, since a dead consumer would stop the rules that need an only use.
     dead = [node]

@@ -176,6 +176,7 @@ _TESTS: dict[str, _Test] = {
     **dict.fromkeys(("LogSoftmax", "Softmax", "TopK"), _along_another_axis(-1)),
     **dict.fromkeys(("Concat", "Split"), _along_another_axis(0)),
     **dict.fromkeys(groups.RESHAPES, _reshape),
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _always),
     "Gather": _gather,
     "MatMul": _matmul,
     "Pad": lambda proof, node, sources, result: _same_place(sources[0], result),
