@@ -11,7 +11,7 @@ def _tensorflow():
     return tf.compat.v1
 
 
-def _placeholders(tf, inputs):
+def placeholders(tf, inputs):
     return {name: tf.placeholder(dtype, shape, name) for name, (dtype, shape) in inputs.items()}
 
 
@@ -19,7 +19,7 @@ def write_graph(repository, name, inputs, function, config="", version=1):
     """`inputs` has a type and a shape by name. `function` takes TensorFlow and them, and names the outputs."""
     tf = _tensorflow()
     with tf.Graph().as_default() as graph:
-        for key, tensor in function(tf, **_placeholders(tf, inputs)).items():
+        for key, tensor in function(tf, **placeholders(tf, inputs)).items():
             tf.identity(tensor, key)
     folder = repository / name / str(version)
     folder.mkdir(parents=True)

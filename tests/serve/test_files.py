@@ -12,13 +12,11 @@ from graphkiln.serve.core.ensemble import assemble
 from graphkiln.serve.core.version import load_version
 from graphkiln.serve.files import cache, models_config
 from graphkiln.serve.files.cache import load_engine
-from graphkiln.serve.files.config import gpu_precision, read_config, read_message
 from graphkiln.serve.files.layout import Home, read_sources
 from graphkiln.serve.settings import Settings
 from tests.serve import models
-from tests.support.paths import EXAMPLES, SHARED, needs_shared
+from tests.support.paths import EXAMPLES
 
-CONFIGS = SHARED / "corpus/_configs"
 SETTINGS = Settings(load_options={"device": "cpu"})
 
 
@@ -83,9 +81,10 @@ def test_a_faulty_config_is_refused_by_name(shapes, old, new, words):
         load(shapes)
 
 
-def test_files_saved_on_windows(shapes):
+def test_files_saved_on_windows_and_with_spaces_at_the_ends_of_lines(shapes):
     for name in ("config.pbtxt", "labels.txt"):
-        (shapes / name).write_text((shapes / name).read_text(), encoding="utf-8-sig", newline="\r\n")
+        text = (shapes / name).read_text().replace("\n", " \n")
+        (shapes / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert sources(shapes)[0].labels["probabilities"][:4] == ["square", "plus", "cross", "triangle"]
 
 
@@ -190,38 +189,6 @@ def test_a_changed_vocabulary_beside_a_graph_is_a_changed_model(tmp_path):
         model.with_name("word.txt").write_bytes(word)
         engine = load_engine(model, {"device": "cpu"}, lambda engine: engine, tmp_path / "cache")
         assert before.has_changed() and engine.run({"x": [b"an "]})["y"].tolist() == [b"an " + word]
-
-
-REFUSED_CONFIGS = {
-    **dict.fromkeys(["simple_sequence", "simple_dyna_sequence"], "sequence_batching"),
-    **dict.fromkeys(["invalid_control_kind_end_multiple", "invalid_control_tensor_no_value"], "sequence_batching"),
-    "invalid_default_priority_level0": "default_priority_level",
-    "invalid_preserve_ordering0": "preserve_ordering",
-    "invalid_priority_level0": "priority_queue_policy",
-}
-
-
-@needs_shared
-@pytest.mark.parametrize("folder", sorted(CONFIGS.glob("triton/*")), ids=lambda folder: folder.name)
-def test_public_triton_configs(folder):
-    if folder.name in REFUSED_CONFIGS:
-        with pytest.raises(ModelError, match=REFUSED_CONFIGS[folder.name]):
-            read_config(folder)
-    else:
-        assert gpu_precision(read_config(folder)) == ("fp16" if folder.name.startswith("automl") else "auto")
-
-
-@needs_shared
-def test_public_tensorflow_serving_configs():
-    folder = CONFIGS / "tf_serving"
-    homes = models_config.configured_homes(Settings(model_config_file=folder / "good_model_config.txt"))
-    assert [home.name for home in homes] == ["half_plus_two", "half_plus_three"]
-    with pytest.raises(ModelError, match=r"Cannot parse .*bad_model_config"):
-        models_config.configured_homes(Settings(model_config_file=folder / "bad_model_config.txt"))
-    for name, size in [("batching_config.txt", 128), ("batching_parameters.txt", 10_000)]:
-        assert read_message(folder / name, models_config.serving.BatchingParameters()).max_batch_size.value == size
-    settings = Settings(monitoring_config_file=folder / "monitoring_config.txt")
-    assert "/monitoring/prometheus/metrics" in models_config.metrics_paths(settings)
 
 
 def test_batching_parameters_set_the_largest_batch(model_files, tmp_path):

@@ -132,7 +132,8 @@ def _is_saved_model(folder: Path) -> bool:
 def _read_labels(folder: Path, config: Config) -> dict[str, list[str]]:
     files = {output.name: output.label_filename for output in config.output if output.label_filename}
     # Not splitlines(), which would also break a label at a form feed or a Unicode separator.
-    return {name: read_text(file_inside(folder, file)).split("\n") for name, file in files.items()}
+    lines = {name: read_text(file_inside(folder, file)).split("\n") for name, file in files.items()}
+    return {name: [line.rstrip(" \t") for line in each] for name, each in lines.items()}
 
 
 def _numbered_folders(folder: Path) -> list[Path]:

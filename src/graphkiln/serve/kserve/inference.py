@@ -47,7 +47,7 @@ def check_input(name: str, datatype: str, shape: Sequence[Any], seen: Container[
     if datatype not in DTYPES:
         raise InputError(f"The datatype of input {name!r} is {datatype!r}, but must be one of {', '.join(DTYPES)}.")
     if len(shape) > _MAX_RANK or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-        raise InputError(f"The shape of input {name!r} must be a short list of sizes, each 0 or more.")
+        raise InputError(f"The shape of input {name!r} must be a short list of integers, each 0 or more.")
     return DTYPES[datatype]
 
 
