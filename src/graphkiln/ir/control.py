@@ -10,9 +10,10 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.ir.bodies import CONTROL, IF, LOOP
 from graphkiln.ir.builder import Builder
+from graphkiln.ir.counting import is_counter, round_count
 from graphkiln.ir.effects import ASSERT, require
 from graphkiln.ir.elements import Elements, either, elements_of, with_elements
-from graphkiln.ir.values import HOST, Dim, attributes, constant_of, dtype_of, fresh_name, operands, origin, shape_of
+from graphkiln.ir.values import HOST, Dim, attributes, constant_of, dtype_of, operands, origin, shape_of
 from graphkiln.signature import type_name
 
 Writer = TypeVar("Writer", bound=Builder)
@@ -99,6 +100,10 @@ class Variable:
     following: Value
     kind: _Kind
 
+    @property
+    def is_counter(self) -> bool:
+        return is_counter(self.initial, self.current, self.following)
+
 
 @dataclass(frozen=True)
 class Body:
@@ -149,11 +154,11 @@ def is_only_written(current: Value, following: Value) -> bool:
 def loop(op: Builder, go: Value, body: Body) -> tuple[Sequence[Value], Sequence[Value]]:
     """The variables' last values, and the stacked rows."""
     inner, variables = body.op, body.variables
+    rounds = round_count(go, body.go, [each.following for each in variables if each.is_counter])
     inner.finish([body.go, *(each.following for each in variables), *body.rows])
     captured = _captured(inner)
     _set_inputs(inner, [*(each.current for each in variables), *map(inner.capture, captured)])
     # With no rounds, the free sizes of a row are not known even at run time.
-    rounds = fresh_name("n")
     stacks = [_Kind(dtype_of(row), _stacked_shape(rounds, shape_of(row)), None) for row in body.rows]
     inputs = [go, *(each.initial for each in variables), *captured]
     attrs = {"body": inner.graph, "carried": len(variables)}

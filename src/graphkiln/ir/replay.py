@@ -112,6 +112,15 @@ def copied(graph: Graph) -> Graph:
     return op.finish([copies.get(value) or new_constant(value.const_value.numpy()) for value in results])  # type: ignore[union-attr]
 
 
+def needed_for(graph: Graph, ends: Iterable[Node | None]) -> list[Node]:
+    """`ends` and all that they read, in order."""
+    needed = set(ends)
+    for node in reversed(graph):
+        if node in needed:
+            needed.update(map(Value.producer, operands(node)))
+    return [node for node in graph if node in needed]
+
+
 @contextmanager
 def _blamed_on(node: Node) -> Iterator[None]:
     try:

@@ -151,7 +151,8 @@ class Write:
     """What each round of a loop does to a list."""
 
     operands: Sequence[Value]
-    """The index, unless it is the list's end, and the element."""
+    """The index, unless it is the list's end or the number of the round, and the element."""
+    at_end: bool
     grows: bool
     origin: str
 
@@ -161,7 +162,10 @@ class Write:
         *given, rows = stacks
         if given:
             return scatter(op, items, given[0], rows, grows=self.grows)
-        counted, length = positions(op, size_along(op, rows, 0)), op.cast(length_of(op, items), np.int64)
+        counted = positions(op, size_along(op, rows, 0))
+        if not self.at_end:
+            return scatter(op, items, counted, rows, grows=self.grows)
+        length = op.cast(length_of(op, items), np.int64)
         return scatter(op, items, counted if _numbers(length) == [0] else op.Add(counted, length), rows, grows=True)
 
 
@@ -176,7 +180,9 @@ def deferrable_write(body: control.Body, variable: control.Variable, is_stacked:
         return None
     if not is_stacked and static_shape(item) is None:
         return None
-    return Write([*index, item], bool(attributes(node).get("grows")), origin(node))
+    counters = [each.current for each in body.variables if each.is_counter]
+    given = [each for each in index if each not in counters]
+    return Write([*given, item], not index, bool(attributes(node).get("grows")), origin(node))
 
 
 def _changed(op: Op, op_type: str, inputs: Sequence[Value], elements: Elements | None, **attrs: int) -> Value:

@@ -113,6 +113,7 @@ def read_file(op: Op, name: Value) -> Value:
     known = constant_of(name)
     if known is None or known.size != 1 or known.dtype != STRING:
         raise UnsupportedError("a model may not read a file that is chosen at run time; feed the bytes with --inputs")
+    assert op.resources.assets is not None
     return op.constant(op.resources.assets.read(known.item().decode(errors="surrogateescape")), STRING)
 
 

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from onnx_ir import Graph, Node, Value
+from onnx_ir import Graph, Node
 
 from graphkiln.errors import InputError
-from graphkiln.ir.bodies import IF
 from graphkiln.ir.effects import WRITE_STATE, has_effect, only_checks
-from graphkiln.ir.replay import cut
+from graphkiln.ir.replay import cut, needed_for
 from graphkiln.ir.values import constant_of, operands
 from graphkiln.runtime.backend import Accelerator, Runner
 from graphkiln.runtime.cpu import CpuRunner
@@ -18,7 +17,7 @@ from graphkiln.runtime.host.checks import CheckError
 from graphkiln.runtime.host.state import State
 from graphkiln.runtime.placement import CPU, PYTHON
 from graphkiln.runtime.plan import Plan, Segment, make_plan
-from graphkiln.runtime.steps import BranchRunner, LoopRunner
+from graphkiln.runtime.steps import step_runner
 
 
 class Executor:
@@ -53,7 +52,7 @@ class Executor:
     def _runner(self, segment: Segment) -> Runner:
         if segment.bodies:
             bodies = {name: Executor(plan.graph, self.accelerator, plan) for name, plan in segment.bodies.items()}
-            return (BranchRunner if segment.nodes[0].op_type == IF else LoopRunner)(segment, **bodies)
+            return step_runner(segment, bodies)
         if segment.where == CPU:
             return CpuRunner(segment.graph)
         if segment.where == PYTHON:
@@ -87,11 +86,7 @@ class _Checks:
             count = (passing + failing) // 2
 
     def _executor_of_first(self, count: int) -> Executor:
-        needed: set[Node | None] = set(self._nodes[:count])
-        for node in reversed(self._graph):
-            if node in needed:
-                needed.update(map(Value.producer, operands(node)))
-        return Executor(cut((node for node in self._graph if node in needed), self._graph.inputs, []), None)
+        return Executor(cut(needed_for(self._graph, self._nodes[:count]), self._graph.inputs, []), None)
 
 
 def _repeatable_checks(graph: Graph) -> list[Node]:

@@ -8,8 +8,9 @@ from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import groups
 from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count
-from graphkiln.ir.effects import ASSERT
+from graphkiln.ir.effects import ASSERT, IN_TENSORFLOW, READ_STATE, STATEFUL_IN_TENSORFLOW, WRITE_STATE
 from graphkiln.ir.values import HOST, constant_of, dtype_of, operands, optional_operand, shape_of
+from graphkiln.runtime import rounds
 from graphkiln.runtime.backend import Accelerator
 from graphkiln.signature import STRING
 
@@ -30,12 +31,17 @@ class Placement:
 
 HOST_OP = Placement(PYTHON, "this op runs only in Python; to do without it, cut the model with --inputs or --outputs")
 CHECK = Placement(PYTHON, "it checks the data, in Python; a check of shapes goes away if --shape fixes them")
+STATE_OP = Placement(PYTHON, "the model updates this variable or table, so it is kept between calls, which take turns")
+TENSORFLOW_OP = Placement(
+    PYTHON, "TensorFlow runs it, for want of a lowering; to do without, use --inputs or --outputs"
+)
 LIST_OP = Placement(
     PYTHON,
     "its list is kept in Python; a list is one tensor if it holds numbers of one shape and is written all at once, "
     "or once in each round of a loop that does not read it",
 )
 HOST_BODY = Placement(PYTHON, "its body has ops that run in Python, so Python steps through it; see those ops")
+THREADED_BODY = Placement(PYTHON, "it decodes pictures, one on each core; to do without it, feed pixels with --inputs")
 HEAVY_BODY = Placement(
     PYTHON, "Python steps through it so that its heavy layers can run on the GPU; no change is needed"
 )
@@ -53,6 +59,12 @@ ROW_OF_CAPTURED = Placement(
     CPU, "it picks one round's rows, which saves copying the whole tensor to the GPU each round; no change is needed"
 )
 TOO_LIGHT = Placement(CPU, "it is too little work to be worth a copy to the GPU and back; no change is needed")
+
+_HOST_OPS = {
+    ASSERT: CHECK,
+    **dict.fromkeys((READ_STATE, WRITE_STATE), STATE_OP),
+    **dict.fromkeys((IN_TENSORFLOW, STATEFUL_IN_TENSORFLOW), TENSORFLOW_OP),
+}
 
 
 @dataclass
@@ -104,7 +116,7 @@ class _Surveyor:
 
     def _place(self, node: Node) -> Placement:
         if node.domain == HOST:
-            return CHECK if node.op_type == ASSERT else LIST_OP if node.op_type.startswith("List") else HOST_OP
+            return LIST_OP if node.op_type.startswith("List") else _HOST_OPS.get(node.op_type, HOST_OP)
         if node.domain == CONTROL:
             return self._place_control(node)
         if self._accelerator is None:
@@ -127,11 +139,12 @@ class _Surveyor:
         return Placement(self._accelerator.name)
 
     def _place_control(self, node: Node) -> Placement:
-        inner = {name: self._survey_body(node, body) for name, body in bodies(node).items()}
+        halves = rounds.split(node) if node.op_type == LOOP else None
+        inner = {name: self._survey_body(node, body) for name, body in (halves or bodies(node)).items()}
         within = [placement for each in inner.values() for placement in each.placements.values()]
         has_complex = any(dtype_of(value).kind == "c" for value in (*operands(node), *node.outputs))
         if has_complex or any(each.where == PYTHON and each != HEAVY_BODY for each in within):
-            placement = HOST_BODY
+            placement = THREADED_BODY if halves else HOST_BODY
         elif HEAVY_BODY in within or any(each.heavy for each in inner.values()):
             placement = HEAVY_BODY
         else:

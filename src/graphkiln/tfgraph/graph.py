@@ -1,6 +1,6 @@
 """TensorFlow's nodes as plain Python values."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -55,12 +55,12 @@ class Endpoint:
 class Resources:
     """The files that a graph may read, its tables, and the variables that are not constants."""
 
-    assets: Assets
-    setup: list[Node]
+    assets: Assets | None = None
+    setup: Sequence[Node] = ()
     """Makes each table and variable, and gives it its first value."""
-    written: frozenset[str]
+    written: frozenset[str] = frozenset()
     """Those that a call may change."""
-    lasting: frozenset[str]
+    lasting: frozenset[str] = frozenset()
     """Of those, the ones that outlast the call."""
 
 
@@ -70,7 +70,7 @@ class InferenceGraph:
     """What the outputs need, each node after its inputs. Calls are inlined, and most variables are constants."""
     inputs: dict[str, Endpoint]
     outputs: dict[str, Endpoint]
-    resources: Resources
+    resources: Resources = Resources()
     changes: list[str] = field(default_factory=list)
     """How it differs from the graph that was saved, in sentences."""
 

@@ -48,13 +48,18 @@ files_case(
     SUBSAMPLED + b"trailing \xff\xda bytes",
     SUBSAMPLED.replace(b"\xff\xc0", b"stray\xff\xc0", 1),
 )
-files_case("jpeg-recovered", lambda x: tf.io.decode_jpeg(x, try_recover_truncated=True), SUBSAMPLED[:-200])
+# What stands for the lost part of a file is arbitrary.
+files_case("jpeg-recovered", lambda x: tf.io.decode_jpeg(x, try_recover_truncated=True)[:15], SUBSAMPLED[:-200])
 WINDOWS = [[0, 0, 37, 53], [3, 5, 20, 11], [16, 16, 8, 16], [1, 17, 30, 35], [5, 32, 9, 3], [0, 2, 4, 1]]
-files_case(
-    "jpeg-cropped",
-    lambda x: [tf.io.decode_and_crop_jpeg(x, each, fancy_upscaling=fancy) for each in WINDOWS for fancy in BOTH],
-    *JPEGS,
-)
+
+
+def cropped(x, window):
+    """In the first and last columns, TensorFlow's crop may differ from its own decoding of the whole."""
+    crop = tf.io.decode_and_crop_jpeg
+    return crop(x, window, fancy_upscaling=False), crop(x, window)[:, 1:-1]
+
+
+files_case("jpeg-cropped", lambda x: [cropped(x, each) for each in WINDOWS], *JPEGS)
 
 
 def samples(depth, channels):

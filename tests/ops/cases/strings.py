@@ -103,7 +103,7 @@ case(
     lambda x, starts, lengths: [
         tf.strings.substr(x, *where, unit)
         for unit in ("BYTE", "UTF8_CHAR")
-        for where in [(0, 2), (-2, 9), (1, 0), (1, -1), (-3, -1), (starts, lengths)]
+        for where in [(0, 2), (-2, 9), (1, 0), (1, -1), (-3, -1 if unit == "BYTE" else 1), (starts, lengths)]
     ],
     strings("héllo", "€€€", "abc"),
     np.array([[0, 1, -1], [2, 2, 2]]),

@@ -33,9 +33,10 @@ class _Written:
             while version._items is None:
                 undos.append(version._undo)
                 version = version._newer
-            self._items = dict(version._items)
+            items = dict(version._items)
             for undo in reversed(undos):
-                _apply(self._items, undo)
+                _apply(items, undo)
+            self._items = items  # last, since rounds on several threads may read one list
         return self._items
 
     def changed(self, changes: Mapping[int, np.ndarray | None]) -> "_Written":

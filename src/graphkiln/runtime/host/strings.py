@@ -73,7 +73,10 @@ def split_at_any(x: np.ndarray, delimiters: np.ndarray, *, skip_empty: int) -> t
 def split_at(x: np.ndarray, separator: np.ndarray, *, most: int) -> tuple[np.ndarray, ...]:
     check_rank(x, 1, "input")
     mark = scalar(separator, "separator") or None
-    return _tokens([text.split(mark, most if most > 0 else -1) for text in items(x)])
+    rows = [text.split(mark, max(most, -1)) if most else [text] for text in items(x)]
+    if mark is None and most > 0:  # after its last split, TensorFlow keeps what is left even if that is nothing
+        rows = [[*row, b""] if len(row) == most else row for row in rows]
+    return _tokens(rows)
 
 
 def _single_bytes(text: bytes) -> list[bytes]:

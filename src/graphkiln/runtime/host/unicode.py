@@ -31,8 +31,7 @@ def transcode(x: np.ndarray, *, target: str, **options: object) -> np.ndarray:
 def encode(codes: np.ndarray, splits: np.ndarray, *, target: str, errors: str, replacement: int) -> np.ndarray:
     check_rank(codes, 1, "input")
     lengths_of(splits, len(codes))
-    not_characters = (codes & 0xFFFE == 0xFFFE) | ((codes >= 0xFDD0) & (codes <= 0xFDEF))
-    invalid = (codes < 0) | (codes > 0x10FFFF) | (codes >> 11 == 0xD800 >> 11) | not_characters
+    invalid = (codes < 0) | (codes > 0x10FFFF) | (codes >> 11 == 0xD800 >> 11)
     if errors == "strict" and invalid.any():
         raise InputError(f"{codes[invalid][0]} is not a valid code point")
     if errors == "ignore":

@@ -1,6 +1,7 @@
 """JPEG, by libjpeg-turbo as in TensorFlow. Pillow cannot pair its fast DCT with its fancy upscaling."""
 
 import io
+import re
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from graphkiln.errors import InputError
 from graphkiln.runtime.host.pictures.limits import check_pixels
 
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # those that have a length
 _COMPONENTS = {"Gray": 1, "CMYK": 4, "YCCK": 4}
 
 
@@ -15,7 +17,7 @@ def shape(data: bytes) -> tuple[int, int, int]:
     """Height, width, and the number of components in the file."""
     import simplejpeg
 
-    height, width, colors, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    height, width, colors, _ = simplejpeg.decode_jpeg_header(_without_strays(data), strict=False)
     return height, width, _COMPONENTS.get(colors, 3)
 
 
@@ -36,8 +38,18 @@ def decode(
         # TensorFlow passes over libjpeg's warnings, bar the one that the file is cut short.
         if not recover and data.rfind(_END_OF_IMAGE) < data.rfind(_START_OF_SCAN):
             raise InputError("the JPEG is truncated") from None
-        pixels = simplejpeg.decode_jpeg(data, colors, strict=False, **options)
+        pixels = simplejpeg.decode_jpeg(_without_strays(data), colors, strict=False, **options)
     return _from_inks(pixels, data) if colors == "CMYK" else pixels
+
+
+def _without_strays(data: bytes) -> bytes:
+    """TensorFlow skips any bytes between the segments of the header, and the library would refuse the file."""
+    kept, at = [data[:2]], 2
+    while (marker := _MARKER.search(data, at)) and marker[0] != _START_OF_SCAN:
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+        kept.append(data[marker.start() : at])
+    start = marker.start() if marker else at
+    return data if sum(map(len, kept)) == start else b"".join([*kept, data[start:]])
 
 
 def _scaling(height: int, width: int, ratio: int) -> dict[str, int]:

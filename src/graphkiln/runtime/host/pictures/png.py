@@ -12,6 +12,7 @@ from graphkiln.runtime.host.pictures.limits import check_pixels
 _GRAY, _RGB, _PALETTE, _GRAY_ALPHA, _RGB_ALPHA = 0, 2, 3, 4, 6
 _LUMA = np.array([9797, 19234, 3737], np.uint32)  # 0.299, 0.587 and the rest, in 15 bits
 _HALF = 1 << 14
+_FIRST_CHUNK = 8
 _SRGB_GAMMA = 0.45455
 _NEGLIGIBLE_GAMMA = 0.05
 
@@ -21,14 +22,14 @@ def decode(data: bytes, channels: int, *, wide: bool) -> np.ndarray:
     width, height, depth, kind = struct.unpack_from(">IIBB", data, 16)
     check_pixels(height, width)
     image = _opened(data)
-    samples, transparency = _samples(image, data, depth, kind), image.info.get("transparency")
+    samples, transparency = _samples(image, data, depth, kind), _transparency(data)
     alpha = None
     if kind in (_GRAY_ALPHA, _RGB_ALPHA):
         samples, alpha = samples[..., :-1], samples[..., -1:]
-    elif kind == _PALETTE and channels != 1:  # for one channel, TensorFlow gives the indices
+    elif kind == _PALETTE:
         samples, alpha = _looked_up(samples, image.getpalette(), transparency)
     elif transparency is not None and channels == 4:
-        key = np.array(transparency) * (255 // (2**depth - 1) if depth in (2, 4) else 1)
+        key = np.frombuffer(transparency, ">u2") * (255 // (2**depth - 1) if depth < 8 else 1)
         alpha = (samples != key).any(-1, keepdims=True) * np.array(np.iinfo(samples.dtype).max, samples.dtype)
 
     channels = channels or samples.shape[-1] + (alpha is not None)
@@ -51,6 +52,17 @@ def _opened(data: bytes) -> Any:
     return PngImageFile(io.BytesIO(data))
 
 
+def _transparency(data: bytes) -> bytes | None:
+    """The tRNS chunk. What Pillow makes of it depends on its version."""
+    at, name = _FIRST_CHUNK, b""
+    while name != b"IDAT":
+        length, name = struct.unpack_from(">I4s", data, at)
+        if name == b"tRNS":
+            return data[at + 8 : at + 8 + length]
+        at += length + 12
+    return None
+
+
 def _samples(image: Any, data: bytes, depth: int, kind: int) -> np.ndarray:
     """Rows, columns and channels, with gray scaled up to at least 8 bits."""
     if depth < 16 or kind == _GRAY:
@@ -64,12 +76,13 @@ def _samples(image: Any, data: bytes, depth: int, kind: int) -> np.ndarray:
     return np.asarray(image, np.uint16) << 8 | np.asarray(again)
 
 
-def _looked_up(indices: np.ndarray, palette: list[int], transparency: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def _looked_up(
+    indices: np.ndarray, palette: list[int], transparency: bytes | None
+) -> tuple[np.ndarray, np.ndarray | None]:
     colors = np.frombuffer(bytes(palette).ljust(3 * 256, b"\0"), np.uint8).reshape(256, 3)[indices[..., 0]]
     if transparency is None:
         return colors, None
-    opacities = b"\xff" * transparency + b"\0" if isinstance(transparency, int) else transparency
-    return colors, np.frombuffer(opacities.ljust(256, b"\xff"), np.uint8)[indices]
+    return colors, np.frombuffer(transparency.ljust(256, b"\xff"), np.uint8)[indices]
 
 
 def _gray(colors: np.ndarray, gamma: float) -> np.ndarray:
