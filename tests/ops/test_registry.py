@@ -9,11 +9,15 @@ from graphkiln.ops import LOWERINGS
 from graphkiln.ops.registry import HINTS, IMPLIED_BY_INPUTS
 from graphkiln.tfgraph.attributes import decode_attrs
 from tests.ops import table
+from tests.ops.test_contrib import CASES as CONTRIB
 
 op_def_registry = pytest.importorskip("tensorflow.python.framework.op_def_registry")
 
+READING_ASSETS = {"InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "ReadFile"}
+"""These need a whole SavedModel, so test_tables.py has them."""
 
-@pytest.mark.parametrize("op_type", sorted(LOWERINGS))
+
+@pytest.mark.parametrize("op_type", sorted(LOWERINGS.keys() - CONTRIB))
 def test_every_attribute_is_read_with_tensorflows_default(op_type):
     definition, keywords = op_def_registry.get(op_type), LOWERINGS[op_type].attributes
     implied = {name for arg in definition.input_arg for name in (arg.type_attr, arg.number_attr, arg.type_list_attr)}
@@ -30,9 +34,9 @@ def test_every_attribute_is_read_with_tensorflows_default(op_type):
 
 
 def test_every_op_is_in_the_table():
-    tested = set()
-    for case in table.cases().values():
-        graph = pb.GraphDef.FromString(table.trace(case.function, case.arrays).graph_def)
+    tested = {*CONTRIB, *READING_ASSETS}
+    for name in table.cases():
+        graph = pb.GraphDef.FromString(table.record(name).fixed.graph_def)
         bodies = (function.node_def for function in graph.library.function)
         tested.update(node.op for nodes in (graph.node, *bodies) for node in nodes)
     assert sorted(LOWERINGS.keys() - tested) == []

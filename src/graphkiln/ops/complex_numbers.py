@@ -4,7 +4,8 @@ A complex tensor is the output of a host op that joins a real and an imaginary o
 two, so the host op is left only where the complex tensor itself is needed: as an output, or by a Fourier transform.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx_ir import Value
 
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import constant_of, dtype_of, made_by, operands, shape_of
+from graphkiln.ops.einsum import einsum
 from graphkiln.ops.matrices import transposed
 from graphkiln.ops.registry import LOWERINGS, Op, lowers, lowers_complex
 from graphkiln.ops.shapes import transpose
@@ -25,7 +27,9 @@ _LINEAR = (
     "Add AddN AddV2 BatchToSpaceND BiasAdd BroadcastTo Concat ConcatV2 Cumsum DepthToSpace EnsureShape ExpandDims Fill "
     "Gather GatherNd GatherV2 Mean MirrorPad Neg Pack Pad PadV2 Reshape ResourceGather ReverseV2 Roll ScatterNd Select "
     "SelectV2 Slice SpaceToBatchND SpaceToDepth Split SplitV Squeeze StridedSlice Sub Sum Tile Transpose Unpack "
-    "ZerosLike"
+    "ZerosLike Diag DiagPart DynamicPartition DynamicStitch MatrixBandPart MatrixDiag MatrixDiagPart MatrixDiagPartV3 "
+    "MatrixDiagV3 MatrixSetDiag MatrixSetDiagV3 ReverseSequence SegmentSum TensorScatterAdd TensorScatterUpdate "
+    "UnsortedSegmentSum"
 ).split()
 
 
@@ -126,21 +130,21 @@ def compare(op: Op, *pair: Value, **attrs: Any) -> Value:
     return op.And(*tests) if op.node.op == "Equal" else op.Or(*tests)
 
 
-def _product(op: Op, times: str, first: Parts, second: Parts) -> Parts:
-    (ac, ad), (bc, bd) = ([op.emit(times, [left, right])[0] for right in second] for left in first)
+def _product(op: Op, times: Callable[..., Value], first: Parts, second: Parts) -> Parts:
+    (ac, ad), (bc, bd) = ([times(left, right) for right in second] for left in first)
     return op.Sub(ac, bd), op.Add(ad, bc)
 
 
 @lowers_complex("Mul", "Square")
 def multiply(op: Op, z: Value, w: Value | None = None) -> Value:
-    return joined(op, *_product(op, "Mul", parts(op, z), parts(op, w or z)))
+    return joined(op, *_product(op, op.Mul, parts(op, z), parts(op, w or z)))
 
 
 @lowers_complex("Div", "RealDiv")
 def divide(op: Op, z: Value, w: Value) -> Value:
     size = magnitude(op, w)
     real, imaginary = (op.Div(each, size) for each in parts(op, w))
-    return joined(op, *(op.Div(each, size) for each in _product(op, "Mul", parts(op, z), (real, op.Neg(imaginary)))))
+    return joined(op, *(op.Div(each, size) for each in _product(op, op.Mul, parts(op, z), (real, op.Neg(imaginary)))))
 
 
 @lowers_complex("DivNoNan")
@@ -178,4 +182,11 @@ def matmul(op: Op, a: Value, b: Value, **attrs: Any) -> Value:
         flips = attrs.get(adjoint) or attrs.get(flipped)
         return (transposed(op, real), transposed(op, imaginary)) if flips else (real, imaginary)
 
-    return joined(op, *_product(op, "MatMul", operand(a, "adj_x", "transpose_a"), operand(b, "adj_y", "transpose_b")))
+    return joined(op, *_product(op, op.MatMul, operand(a, "adj_x", "transpose_a"), operand(b, "adj_y", "transpose_b")))
+
+
+@lowers_complex("Einsum")
+def contract(op: Op, *inputs: Value, equation: str) -> Any:
+    if len(inputs) != 2:
+        return part_by_part(op, *inputs, equation=equation)
+    return joined(op, *_product(op, partial(einsum, op, equation=equation), parts(op, inputs[0]), parts(op, inputs[1])))

@@ -162,5 +162,5 @@ def as_weights(op: Op, kernel: Value) -> Value:
 def kernel_shape(kernel: Value, layout: Layout) -> tuple[int, ...]:
     shape = assume_rank(kernel, layout.rank)
     if static_shape(kernel) is None or 0 in shape:
-        raise UnsupportedError("the shape of its kernel must be fixed, and not empty")
+        raise UnsupportedError("its kernel's shape must be fixed and not empty; state the input shapes with --shape")
     return cast(tuple[int, ...], shape)

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 from onnx_ir import DataType, Value
 
 from graphkiln.errors import UnsupportedError
@@ -136,4 +137,8 @@ def clip(op: Op, x: Value, low: Value, high: Value) -> Value:
 def cast(op: Op, x: Value, *, DstT: TfType, Truncate: bool = False) -> Value:
     if Truncate and is_float(x) and DstT.numpy.kind not in "biu" and DstT.numpy.itemsize <= dtype_of(x).itemsize:
         raise UnsupportedError("Truncate=True is not supported")
+    if is_float(x) and DstT.numpy.kind in "iu" and DstT.numpy.itemsize < 4:
+        # TensorFlow's vector code saturates, so that a pixel a little over 255 stays white.
+        limits = np.iinfo(DstT.numpy)
+        x = op.Clip(x if dtype_of(x).itemsize > 2 else op.cast(x, np.float32), limits.min, limits.max)
     return op.cast(x, DstT.numpy)

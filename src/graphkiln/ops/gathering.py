@@ -79,7 +79,7 @@ def gather_points(op: Op, table: Value, indices: Value, *, bad_indices_policy: P
 
 @lowers("Roll")
 def roll(op: Op, x: Value, shifts: Value, axes: Value) -> Value:
-    steps, along = entries(op, shifts, "shift"), known_ints(axes, "axis")
+    steps, along = entries(op, shifts, "shift", [axes]), known_ints(axes, "axis")
     if len(steps) != len(along):
         raise ModelError("its shift and axis must be equally long")
     for step, axis in zip(steps, along, strict=True):

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from onnx_ir import Value
 
+from graphkiln.errors import UnsupportedError
 from graphkiln.ir.values import dtype_of, rank_of
 from graphkiln.ops.activations import SELU_FLOOR, SELU_SCALE
 from graphkiln.ops.operands import known_int, size_along
@@ -76,6 +77,27 @@ def reciprocal(op: Op, y: Value, gradient: Value) -> Value:
 def bias(op: Op, gradient: Value, *, data_format: Literal["NHWC", "NCHW"] = "NHWC") -> Value:
     channels = rank_of(gradient) - 1 if data_format == "NHWC" else 1
     return op.ReduceSum(gradient, [axis for axis in range(rank_of(gradient)) if axis != channels], keepdims=0)
+
+
+@lowers("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
+def batch_norm(
+    op: Op,
+    gradient: Value,
+    x: Value,
+    scale: Value,
+    mean: Value,
+    variance: Value,
+    *unused: Value,
+    epsilon: float = 0.0001,
+    data_format: Literal["NHWC"] = "NHWC",
+    is_training: bool = True,
+) -> list[Value]:
+    """With respect to `x`, the scale and the offset."""
+    if is_training:
+        raise UnsupportedError("is_training=True is not supported")
+    wide, spread = op.cast(gradient, np.float32), op.Sqrt(op.Add(variance, epsilon))
+    standard = op.Div(op.Sub(op.cast(x, np.float32), mean), spread)
+    return [op.cast(op.Mul(wide, op.Div(scale, spread)), dtype_of(x)), bias(op, op.Mul(wide, standard)), bias(op, wide)]
 
 
 @lowers("BroadcastGradientArgs")

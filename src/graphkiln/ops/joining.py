@@ -9,10 +9,11 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError
 from graphkiln.ir.faults import Fault
 from graphkiln.ir.sizes import sizes_of
-from graphkiln.ir.values import assume_rank, constant_of, static_shape
+from graphkiln.ir.values import assume_rank, constant_of, shape_of, static_shape
 from graphkiln.ops.guards import guarded, within
 from graphkiln.ops.operands import entries, int64_vector, known_int, positions, size_along, vector
 from graphkiln.ops.registry import Op, lowers
+from graphkiln.signature import Shape
 
 
 @lowers("ConcatV2")
@@ -24,6 +25,11 @@ def concat(op: Op, *operands: Value) -> Value:
 @lowers("Concat")
 def concat_with_axis_first(op: Op, axis: Value, *parts: Value) -> Value:
     return concat(op, *parts, axis)
+
+
+@lowers("ParallelConcat")
+def concat_rows(op: Op, *parts: Value, shape: Shape | None) -> Value:
+    return op.Concat(*parts, axis=0)
 
 
 @lowers("Pack")
@@ -68,7 +74,7 @@ def tile(op: Op, x: Value, multiples: Value) -> Value:
 
 @lowers("Pad", "PadV2")
 def pad(op: Op, x: Value, paddings: Value, fill: Value | None = None) -> Value:
-    return op.Pad(x, _befores_then_afters(op, paddings), fill)
+    return x if shape_of(x) == () else op.Pad(x, _befores_then_afters(op, paddings), fill)
 
 
 @lowers("MirrorPad")

@@ -1,10 +1,11 @@
-"""Cross-entropy, which scoring models keep at inference, and decoding of CTC outputs."""
+"""Cross-entropy, which scoring models keep at inference, and decoding of CTC outputs and beams."""
 
 import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.values import assume_rank, dtype_of
+from graphkiln.ops.hosting import mapped
 from graphkiln.ops.operands import positions, size_along, unwrapped
 from graphkiln.ops.registry import Op, lowers
 
@@ -47,3 +48,9 @@ def ctc_beam_search(
     types.append((dtype_of(logits), (assume_rank(logits, 3)[1], top_paths)))
     attrs = {"width": beam_width, "paths": top_paths, "merge": int(merge_repeated)}
     return list(op.host("CTCBeamSearchDecoder", [logits, lengths], types, **attrs))
+
+
+@lowers("Addons>GatherTree", "GatherTree")
+def follow_beams(op: Op, tokens: Value, parents: Value, lengths: Value, end_token: Value) -> Value:
+    """The last step of the beam search decoders of `tf.contrib` and TensorFlow Addons."""
+    return mapped(op, "GatherTree", [tokens, parents, lengths, end_token], dtype_of(tokens))

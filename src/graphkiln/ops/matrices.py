@@ -4,9 +4,9 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.formats.tensors import TfType
-from graphkiln.ir.values import assume_rank
+from graphkiln.ir.values import assume_rank, shape_of
 from graphkiln.ops.guards import reshaped_exactly
-from graphkiln.ops.operands import move_axis, vector
+from graphkiln.ops.operands import count_of, move_axis, size_along, vector
 from graphkiln.ops.registry import Op, lowers
 
 
@@ -50,4 +50,8 @@ def cross(op: Op, a: Value, b: Value) -> Value:
 
 
 def transposed(op: Op, matrices: Value) -> Value:
-    return move_axis(op, matrices, -1, -2)
+    if shape_of(matrices) is not None:
+        return move_axis(op, matrices, -1, -2)
+    batch, rows, columns = op.Shape(matrices, end=-2), size_along(op, matrices, -2), size_along(op, matrices, -1)
+    stack = op.reshape(matrices, vector(op, *(op.reshape(size, [1]) for size in (count_of(op, batch), rows, columns))))
+    return op.reshape(op.Transpose(stack, perm=[0, 2, 1]), vector(op, batch, columns, rows))

@@ -7,7 +7,7 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.ir.values import assume_rank, dtype_of, rank_of
+from graphkiln.ir.values import assume_rank, dtype_of, rank_of, shape_of
 from graphkiln.ops.operands import part, size_along
 from graphkiln.ops.registry import Op, lowers
 
@@ -34,6 +34,8 @@ def fused_batch_norm(
     is_training: bool = True,
 ) -> tuple[Value, ...]:
     """Gives the result, the new moving mean and variance, the statistics that it used, and an unused scalar."""
+    if shape_of(x) is None:
+        assume_rank(x, len(data_format))
     wide, moving = op.cast(x, dtype_of(scale)), [mean, variance]
     if is_training:
         axes = [axis for axis, letter in enumerate(data_format) if letter != "C"]

@@ -1,5 +1,6 @@
 """Operands that lowerings need in a particular form."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -54,9 +55,13 @@ def scalar(op: Builder, value: Value) -> Value:
     return op.reshape(value, np.zeros(0, np.int64))
 
 
-def entries(op: Builder, value: Value, role: str) -> list[Size]:
-    """The elements of a short vector, so that those that are known stay so beside those that are not."""
-    flat = int64_vector(op, value)
+def entries(op: Builder, value: Value, role: str, like: Iterable[Value] = ()) -> list[Size]:
+    """The elements of a short vector, so that those that are known stay so beside those that are not.
+
+    Where the graph does not show its length, it is taken to be as long as the operands that it must be `like`.
+    """
+    shape = next((each for each in map(static_shape, (value, *like)) if each is not None), None)
+    flat = op.reshape(op.cast(value, np.int64), [-1 if shape is None else math.prod(shape)])
     if (array := constant_of(flat)) is not None:
         return array.tolist()
     if (sizes := sizes_of(flat)) is None:

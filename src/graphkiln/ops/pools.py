@@ -7,9 +7,20 @@ from onnx_ir import Value
 
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import assume_rank, dtype_of
-from graphkiln.ops.operands import INT64, Layout, count_of, known_ints, positions, size_along, vector
+from graphkiln.ops.operands import (
+    INT64,
+    Layout,
+    count_of,
+    known_ints,
+    positions,
+    size_along,
+    unwrapped,
+    vector,
+    zero_of,
+)
 from graphkiln.ops.patches import least_of, patches
 from graphkiln.ops.registry import Op, lowers
+from graphkiln.ops.scattering import as_rows, scatter_rows
 from graphkiln.ops.windows import Padding, Window, stated_pads
 
 _NOWHERE = 2**62
@@ -67,6 +78,49 @@ def max_pool_with_places(
     rivals = patches(op, x, window, pads, least_of(x))
     beaten = op.Less(rivals, op.ReduceMax(rivals, [3]))
     return largest, op.cast(op.ReduceMin(op.Where(beaten, _NOWHERE, places), [3], keepdims=0), Targmax.numpy)
+
+
+@lowers("MaxPoolGrad")
+def unpool(
+    op: Op,
+    x: Value,
+    pooled: Value,
+    gradient: Value,
+    *,
+    ksize: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: Literal["SAME", "VALID"],
+    explicit_paddings: tuple[int, ...] = (),
+    data_format: Literal["NHWC"] = "NHWC",
+) -> Value:
+    """Decoders use this to put each value back where its maximum was."""
+    places = max_pool_with_places(op, x, ksize=ksize, strides=strides, padding=padding, include_batch_in_index=True)[1]
+    return _scattered_like(op, x, places, gradient)
+
+
+@lowers("MaxPoolGradWithArgmax")
+def unpool_to_places(
+    op: Op,
+    x: Value,
+    gradient: Value,
+    places: Value,
+    *,
+    ksize: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: Literal["SAME", "VALID"],
+    Targmax: TfType,
+    include_batch_in_index: bool = False,
+) -> Value:
+    places = op.cast(places, np.int64)
+    if not include_batch_in_index:
+        starts = op.Mul(positions(op, size_along(op, x, 0)), count_of(op, op.Shape(x, start=1)))
+        places = op.Add(places, op.Unsqueeze(starts, [1, 2, 3]))
+    return _scattered_like(op, x, places, gradient)
+
+
+def _scattered_like(op: Op, x: Value, places: Value, values: Value) -> Value:
+    zeros = op.Expand(zero_of(x), count_of(op, op.Shape(x)))
+    return op.reshape(scatter_rows(op, zeros, *as_rows(op, values, unwrapped(op, places)), "add"), op.Shape(x))
 
 
 @lowers("MaxPool3D", "AvgPool3D")

@@ -18,6 +18,7 @@ from graphkiln.ops.operands import Layout
 from graphkiln.ops.pools import average_pool, max_pool
 from graphkiln.ops.quantization import Range, ends, exact_float, exact_level, to_floats, to_levels
 from graphkiln.ops.registry import Op, lowers
+from graphkiln.ops.resizing import Axis, axes_of
 from graphkiln.ops.shapes import reshape
 from graphkiln.ops.windows import Window, stated_pads
 
@@ -26,6 +27,7 @@ Quantized = tuple[Value, Value, Value]
 QINT32, QUINT8 = TfType("qint32"), TfType("quint8")
 
 _WIDE = np.dtype(np.int32)
+_WHOLE_PIXEL = 2**7
 
 
 @lowers("QuantizedConv2D")
@@ -102,6 +104,25 @@ def bias_add(op: Op, x: Value, bias: Value, *limits: Value, out_type: TfType) ->
     return op.Add(x, op.Add(bias, op.cast(exact_level(op, 0, total, _WIDE), _WIDE))), *total
 
 
+@lowers("QuantizedBatchNormWithGlobalNormalization")
+def batch_norm(
+    op: Op, *operands: Value, out_type: TfType, variance_epsilon: float, scale_after_normalization: bool
+) -> Quantized:
+    """In fixed point, over a range that is always the same."""
+    if out_type != QINT32 or dtype_of(operands[0]) != np.uint8:
+        raise UnsupportedError("it must make qint32 from quint8")
+    triples = zip(operands[::3], operands[1::3], operands[2::3], strict=True)
+    x, mean, variance, beta, gamma = (exact_float(op, levels, Range.of(op, *limits)) for levels, *limits in triples)
+    total = Range(*(op.constant(end * 2**20, np.float32) for end in (-1, 1)))
+    scale = op.Reciprocal(op.Sqrt(op.Add(variance, variance_epsilon)))
+    scale = op.Mul(scale, gamma) if scale_after_normalization else scale
+    x, scale, offset, one = (
+        op.cast(op.Clip(exact_level(op, each, total, _WIDE), *ends(_WIDE)), _WIDE)
+        for each in (x, scale, op.Sub(beta, op.Mul(mean, scale)), 1)
+    )
+    return op.Add(op.Div(op.Mul(x, scale), one), offset), *total
+
+
 @lowers("QuantizedRelu", "QuantizedRelu6")
 def relu(op: Op, x: Value, low: Value, high: Value, *, out_type: TfType = QUINT8) -> Quantized:
     if out_type.numpy != (dtype := dtype_of(x)):
@@ -126,6 +147,35 @@ def pool(
         return max_pool(op, x, ksize=ksize, strides=strides, padding=padding), *Range.of(op, low, high)
     means = average_pool(op, op.cast(x, np.float64), ksize=ksize, strides=strides, padding=padding)
     return op.cast(means, dtype_of(x)), *Range.of(op, low, high)
+
+
+@lowers("QuantizedResizeBilinear")
+def resize(
+    op: Op,
+    x: Value,
+    size: Value,
+    low: Value,
+    high: Value,
+    *,
+    align_corners: bool = False,
+    half_pixel_centers: bool = False,
+) -> Quantized:
+    """In fixed point. Each division drops its remainder."""
+    if dtype_of(x) != np.uint8:
+        raise UnsupportedError("only quint8 can be resized")
+    shift, (rows, columns) = 0.5 * half_pixel_centers, axes_of(op, x, size)
+
+    def neighbours(axis: Axis, levels: Value) -> tuple[Value, Value, Value]:
+        """The pixel before each new one, the step from it to the next, and the share of that step to take."""
+        at = op.Sub(op.Mul(op.Add(axis.pixels(), shift), axis.scale(align_corners)), shift)
+        before, after = (op.Gather(levels, axis.inside(end(at)), axis=axis.index) for end in (op.Floor, op.Ceil))
+        share = op.cast(op.Mul(op.Sub(at, op.Floor(at)), _WHOLE_PIXEL), _WIDE)
+        return before, op.Sub(after, before), op.Unsqueeze(share, list(range(1, 4 - axis.index)))
+
+    left, step, share = neighbours(columns, op.cast(x, _WIDE))
+    top, step, share = neighbours(rows, op.Add(op.Mul(left, _WHOLE_PIXEL), op.Mul(step, share)))
+    fixed = op.Add(top, op.Mul(op.Div(step, _WHOLE_PIXEL), share))
+    return op.cast(op.Div(op.Add(fixed, _WHOLE_PIXEL // 2), _WHOLE_PIXEL), np.uint8), *Range.of(op, low, high)
 
 
 @lowers("QuantizedReshape")

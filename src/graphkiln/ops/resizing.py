@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
-from graphkiln.ir.values import assume_rank, dims_of
+from graphkiln.ir.values import assume_rank, dims_of, dtype_of
 from graphkiln.ops.extents import shaped, stated_sizes, whole_factor
 from graphkiln.ops.operands import Layout
 from graphkiln.ops.registry import Op, lowers
@@ -64,7 +64,12 @@ def resize_nearest(
 ) -> Value:
     check_alignment(align_corners, half_pixel_centers)
     axes = axes_of(op, x, size)
-    if not align_corners and all(_repeats_pixels(x, size, index, half_pixel_centers) for index in range(2)):
+    has_kernel = dtype_of(x).itemsize <= 4 and dtype_of(x) != np.uint32  # in ONNX Runtime, or a wider one
+    if (
+        has_kernel
+        and not align_corners
+        and all(_repeats_pixels(x, size, index, half_pixel_centers) for index in range(2))
+    ):
         return _resize(op, x, size, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     for axis in reversed(axes):  # rows last, since whole rows are the cheaper to copy
         pixels = op.Add(axis.pixels(), 0.5) if half_pixel_centers else axis.pixels()

@@ -7,13 +7,14 @@ from onnx_ir import Value
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.faults import Fault
-from graphkiln.ir.values import dims_of, dtype_of, rank_of
+from graphkiln.ir.values import constant_of, dims_of, dtype_of, rank_of
 from graphkiln.ops.gathering import Policy
 from graphkiln.ops.guards import guarded, reshaped_exactly, within
 from graphkiln.ops.operands import (
     count_of,
     int64_vector,
     left_aligned,
+    part,
     positions,
     size_along,
     unwrapped,
@@ -41,10 +42,10 @@ def scatter_rows(op: Op, table: Value, rows: Value, updates: Value, combiner: st
 
 def as_rows(op: Op, data: Value, ids: Value) -> tuple[Value, Value]:
     """A vector of `ids`, and `data`, whose shape starts with theirs, with one row for each."""
-    shape, rank = op.Shape(data), rank_of(ids)
-    fits = op.Equal(op.Shape(data, end=rank), op.Shape(ids))
+    shape, rank = op.Shape(data), op.Shape(op.Shape(ids))
+    fits = op.Equal(part(op, shape, 0, rank), op.Shape(ids))
     count = guarded(op, count_of(op, op.Shape(ids)), fits, Fault.SHAPE_MISMATCH)
-    rows = data if rank == 1 else op.reshape(data, vector(op, count, op.Slice(shape, [rank], [2**31], [0])))
+    rows = data if constant_of(rank) == 1 else op.reshape(data, vector(op, count, part(op, shape, rank)))
     return op.reshape(op.cast(ids, np.int64), count), rows
 
 
@@ -131,7 +132,7 @@ def invert_permutation(op: Op, order: Value) -> Value:
 def partition(op: Op, data: Value, parts: Value, *, num_partitions: int) -> Sequence[Value]:
     parts, rows = as_rows(op, data, parts)
     parts = guarded(op, parts, within(op, parts, 0, num_partitions), Fault.INDEX_OUT_OF_RANGE)
-    return [op.Gather(rows, op.Squeeze(op.NonZero(op.Equal(parts, part)), [0])) for part in range(num_partitions)]
+    return [op.Gather(rows, op.Squeeze(op.NonZero(op.Equal(parts, each)), [0])) for each in range(num_partitions)]
 
 
 @lowers("DynamicStitch", "ParallelDynamicStitch")

@@ -33,11 +33,11 @@ def _sizes(op: Op, ids: Value, count: Value) -> Value:
     return _combined(op, "Sum", op.Expand(np.int32(1), op.Shape(ids)), ids, count)
 
 
-@lowers(*(f"UnsortedSegment{kind}" for kind in _COMBINERS))
+@lowers(*(name for kind in _COMBINERS for name in (f"UnsortedSegment{kind}", f"Segment{kind}V2")))
 def unsorted(op: Op, data: Value, ids: Value, count: Value) -> Value:
     """Rows with a negative id are dropped: they go to an extra segment in front."""
     ids, rows = as_rows(op, data, ids)
-    kind, shifted = op.node.op.removeprefix("UnsortedSegment"), op.Add(op.Max(ids, -1), 1)
+    kind, shifted = op.node.op.partition("Segment")[2].removesuffix("V2"), op.Add(op.Max(ids, -1), 1)
     return part(op, _combined(op, kind, rows, shifted, op.Add(int64_vector(op, count), 1)), 1)
 
 

@@ -1,14 +1,15 @@
 """Ops that read or change a tensor's shape, and keep its elements."""
 
+import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.faults import Fault
-from graphkiln.ir.values import assume_rank, dtype_of, shape_of, static_shape
+from graphkiln.ir.values import assume_rank, constant_of, dims_of, dtype_of, shape_of, static_shape
 from graphkiln.ops.guards import guarded, reshaped_exactly
 from graphkiln.ops.hosting import hosted, stacked
-from graphkiln.ops.operands import INT32, int64_vector, known_ints, positive_axis, scalar, vector
+from graphkiln.ops.operands import INT32, count_of, int64_vector, known_ints, positive_axis, scalar, vector
 from graphkiln.ops.registry import Op, lowers
 
 
@@ -55,7 +56,12 @@ def unravel(op: Op, indices: Value, sizes: Value) -> Value:
 
 @lowers("Reshape")
 def reshape(op: Op, x: Value, sizes: Value) -> Value:
-    return op.reshape(x, int64_vector(op, sizes))
+    sizes = int64_vector(op, sizes)
+    if (stated := constant_of(sizes)) is not None and 0 in stated and -1 in stated:
+        # ONNX refuses this. TensorFlow finds the free size from those on each side that are not 0.
+        free = op.Div(count_of(op, op.Max(op.Shape(x), 1)), int(stated[stated > 0].prod()))
+        sizes = op.Where(op.Equal(sizes, -1), free, sizes)
+    return op.reshape(x, sizes)
 
 
 @lowers("ExpandDims")
@@ -81,3 +87,16 @@ def transpose(op: Op, x: Value, permutation: Value) -> Value:
     if len(set(order)) < len(order):
         raise ModelError(f"{order} is not a permutation")
     return op.Transpose(x, perm=order) if order else x
+
+
+@lowers("DataFormatDimMap")
+def axes_in_format(op: Op, axes: Value, *, src_format: str = "NHWC", dst_format: str = "NCHW") -> Value:
+    return op.Gather(np.array([dst_format.index(letter) for letter in src_format], dtype_of(axes)), axes)
+
+
+@lowers("DataFormatVecPermute")
+def sizes_in_format(op: Op, sizes: Value, *, src_format: str = "NHWC", dst_format: str = "NCHW") -> Value:
+    """`sizes` has a row for each axis, or for each spatial one."""
+    absent = "NC" if dims_of(sizes)[0] == len(src_format) - 2 else ""
+    source, target = ([letter for letter in each if letter not in absent] for each in (src_format, dst_format))
+    return op.Gather(sizes, np.array(list(map(source.index, target))))

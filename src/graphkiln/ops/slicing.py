@@ -30,7 +30,7 @@ def sliced(op: Op, x: Value, spans: dict[int, Span]) -> Value:
 
 @lowers("Slice")
 def slice_by_size(op: Op, x: Value, begin: Value, size: Value) -> Value:
-    starts, lengths = entries(op, begin, "begin"), entries(op, size, "size")
+    starts, lengths = (entries(op, each, "begin and size", (begin, size, op.Shape(x))) for each in (begin, size))
     if len(starts) != len(lengths):
         raise ModelError("its begin and size must be equally long")
     dims, spans = assume_rank(x, len(starts)), {}
@@ -62,7 +62,8 @@ def strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Value:
-    starts, ends, steps = entries(op, begin, "begin"), entries(op, end, "end"), entries(op, strides, "strides")
+    bounds = begin, end, strides
+    starts, ends, steps = (entries(op, each, "begin, end and strides", bounds) for each in bounds)
     if not len(starts) == len(ends) == len(steps) or ellipsis_mask.bit_count() > 1:
         raise ModelError("its begin, end and strides must be equally long, with at most one ellipsis")
     places = range(len(starts))

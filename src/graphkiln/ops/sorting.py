@@ -1,6 +1,7 @@
 """Ranking, searching and telling elements apart."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from onnx_ir import Value
@@ -27,6 +28,28 @@ def top(op: Op, x: Value, k: Value, *, sorted: bool = True, index_type: TfType =
     """They are always sorted, which is one of the orders that `sorted=False` allows."""
     values, indices = op.emit("TopK", [x, int64_vector(op, k)], outputs=2)
     return values, op.cast(indices, index_type.numpy)
+
+
+@lowers("TopK")
+def top_stated(op: Op, x: Value, *, k: int, sorted: bool = True) -> tuple[Value, Value]:
+    return top(op, x, op.constant(k))
+
+
+@lowers("ApproxTopK")
+def approximate_top(
+    op: Op,
+    x: Value,
+    *,
+    k: int,
+    reduction_dimension: int = -1,
+    recall_target: float = 0.95,
+    is_max_k: bool = True,
+    reduction_input_size_override: int = -1,
+    aggregate_to_topk: Literal[True] = True,
+) -> tuple[Value, Value]:
+    """Exact, as TensorFlow's is anywhere but on a TPU."""
+    values, indices = op.emit("TopK", [x, [k]], {"axis": reduction_dimension, "largest": int(is_max_k)}, outputs=2)
+    return values, op.cast(indices, np.int32)
 
 
 @lowers("NthElement")

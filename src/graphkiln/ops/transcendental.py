@@ -31,7 +31,7 @@ def _function(op: Op, name: str, x: Value) -> Value:
     return _on_host(op, name, x) if dtype_of(x) == np.float64 else op.emit(name, [x])[0]
 
 
-@lowers("Digamma", "Erfinv", "Lgamma", "Ndtri")
+@lowers("BesselI0", "BesselI0e", "Digamma", "Erfinv", "Lgamma", "Ndtri")
 def special(op: Op, x: Value) -> Value:
     return _on_host(op, op.node.op, x)
 

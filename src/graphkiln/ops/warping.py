@@ -85,6 +85,15 @@ def project(
     return shaped(result, [dims_of(x)[0], *stated_sizes(size, 2), dims_of(x)[3]])
 
 
+@lowers("ImageProjectiveTransform")
+def project_to_same_size(
+    op: Op, x: Value, transforms: Value, *, interpolation: Literal["BILINEAR", "NEAREST"]
+) -> Value:
+    """The op of `tf.contrib`."""
+    assume_rank(x, 4)
+    return project(op, x, transforms, op.Shape(x, start=1, end=3), interpolation=interpolation)
+
+
 def _folded(axis: Axis, at: Value, mode: FillMode) -> Value:
     """Positions beyond the edge, brought back into the picture."""
     if mode == "CONSTANT":

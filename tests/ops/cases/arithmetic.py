@@ -112,6 +112,14 @@ case(
     ],
     *(extremes(np.int64), bools(5), np.float32([0, 0.99, 1.5, 254.7])),
 )
+# TensorFlow converts whole vectors in this way. What it does with the elements that are left over is undefined.
+case(
+    "casts-that-saturate",
+    lambda x: [tf.cast(x, to) for to in ("uint8", "int8", "uint16", "int16")],
+    np.tile(np.float32([-1.5, -200, 255.9, 256.5, 70000, -70000, 0.5, 7]), 8),
+)
+case("bessel", each("BesselI0 BesselI0e", "x"), np.float64([0, -0.3, 2, 9]))
+case("bessel-far-out", each("BesselI0e", "x"), np.float64([699, -701, 1e6]))
 case(
     "bitcast",
     lambda x: [

@@ -37,3 +37,24 @@ case(
     ],
     *(floats(2, 3, 2, 1), np.int32([2, 1, 3]), np.int32([2, 4, 3])),
 )
+
+
+def unpooled(x):
+    window = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 2, 1], "padding": "SAME"}
+    pooled = raw.MaxPool(input=x, **window)
+    results = [raw.MaxPoolGrad(orig_input=x, orig_output=pooled, grad=pooled + 1, **window)]
+    for options in (window, window | {"include_batch_in_index": True}):
+        places = raw.MaxPoolWithArgmax(input=x, **options).argmax
+        results.append(raw.MaxPoolGradWithArgmax(input=x, grad=pooled, argmax=places, **options))
+    return results
+
+
+def through_batch_norms(x):
+    given = {"x": x, "y_backprop": x * x, "scale": floats(2), "is_training": False}
+    given |= {"reserve_space_1": floats(2, seed=1), "reserve_space_2": floats(2, low=0.5)}
+    newest = raw.FusedBatchNormGradV3(**given, reserve_space_3=floats(0))
+    return [each[:3] for each in (raw.FusedBatchNormGrad(**given), raw.FusedBatchNormGradV2(**given), newest)]
+
+
+case("unpooling", unpooled, floats(2, 5, 4, 2))
+case("batch-norm-gradients", through_batch_norms, floats(2, 3, 4, 2))

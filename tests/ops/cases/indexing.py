@@ -60,6 +60,16 @@ case(
     ints(0, 2),
     free=False,
 )
+
+
+def from_a_variable(x, i):
+    handle = raw.VarHandleOp(dtype=x.dtype, shape=x.shape, shared_name="table")
+    with tf.control_dependencies([raw.AssignVariableOp(resource=handle, value=x)]):
+        given = {"resource": handle, "indices": i, "dtype": x.dtype}
+        return [raw.ResourceGather(**given), raw.ResourceGather(**given, batch_dims=1), raw.ResourceGatherNd(**given)]
+
+
+case("gather-from-a-variable", from_a_variable, CUBE, ints(3, 2, low=0, high=3), free=[[None] * 3, [None, 2]])
 case("mask", lambda x, b: [tf.boolean_mask(x, b), tf.repeat(x[0, 0], tf.range(5))], CUBE, bools(3, 4))
 case(
     "roll", lambda x, n: [tf.roll(x, [1, -7], [0, -1]), tf.roll(x, n, 1), tf.roll(x, [1, 2], [2, 2])], CUBE, np.int32(6)

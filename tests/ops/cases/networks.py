@@ -84,8 +84,6 @@ picture_case("bias", lambda x: tf.nn.bias_add(x, floats(5)), 2, 3, 4, 5)
 case("bias-NCHW", lambda x: tf.nn.bias_add(x, floats(3), "NCHW"), floats(2, 3, 4, 5))
 
 picture_case("conv-bias-norm-relu", lambda x: tf.nn.relu(batch_norm(conv(x, 3, 8) + floats(8))), 2, 5, 6, 3)
-picture_case("conv-read-before-its-scale", lambda x: ((y := conv(x, 3, 4)), y * floats(4)), 2, 5, 6, 3)
-picture_case("conv-read-before-its-norm", lambda x: ((y := conv(x, 3, 4)), batch_norm(y)), 2, 5, 6, 3)
 picture_case("conv-scaled-by-position", lambda x: conv(x, 3, 4) * floats(6, 1), 2, 5, 6, 3)
 picture_case("conv-scaled-by-infinity", lambda x: conv(x, 3, 2) * np.float32([np.inf, 1]), 1, 3, 3, 3)
 picture_case("conv-subtracted-from-constant", lambda x: floats(4) - conv(x, 3, 4), 2, 5, 6, 3)

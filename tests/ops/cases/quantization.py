@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import test_util
 
+from tests.ops.cases.resizing import GRIDS
 from tests.ops.table import case, floats, ints
 
 raw = tf.raw_ops
@@ -121,5 +122,23 @@ def quantized_layers(x):
     )
 
 
+def quantized_pictures(x):
+    operands = quantized(x, "t", "t_min", "t_max")
+    for seed, name in enumerate(["m", "v", "beta", "gamma"]):
+        operands |= quantized(floats(3, low=0.1 if name == "v" else -2, seed=seed), name, f"{name}_min", f"{name}_max")
+    norms = [
+        raw.QuantizedBatchNormWithGlobalNormalization(
+            **operands, out_type=tf.qint32, variance_epsilon=0.01, scale_after_normalization=scales
+        )
+        for scales in (False, True)
+    ]
+    resized = [
+        raw.QuantizedResizeBilinear(**quantized(x, "images", "min", "max"), size=[7, 3], **flags)
+        for flags in GRIDS.values()
+    ]
+    return plain([norms, resized])
+
+
+case("quantized-pictures", quantized_pictures, floats(1, 4, 5, 3))
 case("quantized-network", quantized_network, floats(2, 6, 5, 3))
 case("quantized-layers", quantized_layers, floats(2, 6, 5, 3))

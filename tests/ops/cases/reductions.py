@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import test_util
 
 from tests.ops.table import bools, case, floats, ints
 
@@ -64,6 +65,24 @@ case(
     ],
     *(TIES, np.int32(4)),
 )
+
+
+def oldest_top(x):
+    test_util.set_producer_version(x.graph, 6)
+    return raw.TopK(input=x, k=2)
+
+
+case("top-k-oldest", oldest_top, TIES, reference=lambda x: tf.math.top_k(x, 2))
+case(
+    "top-k-approximate",
+    lambda x: [tf.math.approx_max_k(x, 3), tf.math.approx_min_k(x, 2, 0)],
+    floats(3, 7),
+    free=False,
+    reference=lambda x: [
+        tf.math.top_k(x, 3),
+        [tf.sort(x, 0)[:2], tf.argsort(x, 0)[:2]],
+    ],
+)
 case(
     "in-top-k",
     lambda x, targets: [raw.InTopK(predictions=x, targets=targets, k=2), tf.math.in_top_k(targets, x, 1)],
@@ -100,6 +119,7 @@ case(
     *(ints(2, 6, low=0, high=5), floats(2, 6)),
 )
 
+KINDS = ("Max", "Min", "Prod", "Sum")
 ROWS, IDS = floats(5, 2), np.int32([0, 0, 2, 2, 3])
 case(
     "sorted-segments",
@@ -113,10 +133,16 @@ case(
     "unsorted-segments",
     lambda x, ids: [
         getattr(raw, f"UnsortedSegment{kind}")(data=data, segment_ids=each, num_segments=4)
-        for kind in ("Max", "Min", "Prod", "Sum")
+        for kind in KINDS
         for data, each in [(x, ids[:, 0]), (tf.cast(x * 4, "int64"), ids)]
     ],
     *(ROWS, np.int64([[3, 0], [-1, 0], [0, 3], [3, -5], [1, 1]])),
+)
+case(
+    "sorted-segments-of-stated-number",
+    lambda x, ids: [getattr(raw, f"Segment{kind}V2")(data=x, segment_ids=ids, num_segments=5) for kind in KINDS],
+    *(ROWS, IDS),
+    reference=lambda x, ids: [getattr(tf.math, f"unsorted_segment_{kind.lower()}")(x, ids, 5) for kind in KINDS],
 )
 case(
     "segments-of-chosen-rows",

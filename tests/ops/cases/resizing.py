@@ -27,6 +27,11 @@ for op, (grid, flags) in itertools.product(["ResizeNearestNeighbor", "ResizeBili
         *(RAMP, floats(2, 4, 14, 3), ints(1, 4, 5, 3, low=0, high=256, dtype=np.uint8), np.int32([6, 9])),
     )
 
+case(
+    "nearest-of-other-types",
+    lambda x: [tf.image.resize(tf.cast(x, dtype), [4, 6], "nearest") for dtype in ("int16", "int64", "half", "double")],
+    ints(1, 2, 3, 1),
+)
 for grid, flags in GRIDS.items():
     case(
         f"ResizeBicubic-{grid}",

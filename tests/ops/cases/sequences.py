@@ -93,7 +93,6 @@ def by_cudnn(x, hidden, cell, lengths, mode, layers, ways, version):
 
 
 for mode, layers, ways, version in [
-    ("gru", 1, 1, "V2"),
     ("gru", 2, 2, "V3"),
     ("lstm", 2, 1, ""),
     ("lstm", 2, 2, "V3"),

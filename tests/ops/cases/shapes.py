@@ -32,7 +32,7 @@ case(
         tf.broadcast_to(x[:, :1], [2, 3, 5, 6]),
         tf.broadcast_dynamic_shape(raw.Shape(input=x[:, :1]), raw.Shape(input=x[0])),
         tf.squeeze(x[:1, :, None]),
-        tf.reshape(x[:0], [4, 0, 2]),
+        *(tf.reshape(x[:0], [4, 0, 2]), tf.reshape(x[:0], [0, -1, 2]), tf.reshape(x[:0], [tf.shape(x[:0])[0], -1])),
     ],
     CUBE,
 )
@@ -71,3 +71,39 @@ case(
     ],
     *(np.int32(7), np.float32(0.25)),
 )
+case(
+    "parallel-stack",
+    lambda x: tf.parallel_stack([x, -x]),
+    floats(2, 3),
+    free=False,
+    reference=lambda x: tf.stack([x, -x]),
+)
+case("pad-of-a-scalar", lambda x: tf.pad(x, ints(0, 2)), np.float32(2))
+case(
+    "data-formats",
+    lambda n: [
+        raw.DataFormatDimMap(x=n),
+        *(raw.DataFormatVecPermute(x=each) for each in (n, n[:2], tf.stack([n, -n], 1))),
+    ],
+    np.int32([3, -1, 0, 2]),
+    free=False,
+)
+case(
+    "inputs-of-unknown-rank",
+    lambda x, n, ids: [
+        *(x[n], x[:, :n], tf.slice(x, [n, 0, 0], [1, 2, -1]), tf.roll(x, n, 0), tf.reduce_sum(x), tf.nn.softmax(x)),
+        *(tf.matmul(x, x, adjoint_b=True), tf.math.unsorted_segment_sum(x, ids, 2), tf.dynamic_partition(x, ids, 2)),
+    ],
+    *(floats(3, 2, 4), np.int32(1), np.int32([1, 0, 1])),
+    free=[None] * 3,
+)
+
+
+def rank_from_set_shape(x):
+    squeezed = tf.squeeze(x)
+    squeezed.set_shape([None, 3])
+    squeezed.op._set_attr("_output_shapes", tf.compat.v1.AttrValue(list={"shape": [squeezed.shape.as_proto()]}))
+    return tf.one_hot(squeezed, 2, axis=1)
+
+
+case("rank-from-set-shape", rank_from_set_shape, ints(2, 1, 3, low=0, high=2))

@@ -44,6 +44,7 @@ case(
         tf.cast(z, tf.complex128),
         tf.cast(z, tf.float32),
         tf.shape(z),
+        *(tf.einsum("ij,kj->ki", z, z * 1j), tf.einsum("ij->j", z), tf.linalg.diag(z[0]), tf.linalg.band_part(z, 0, 1)),
     ],
     *(complexes(2, 3), floats(2, 3)),
 )

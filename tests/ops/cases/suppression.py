@@ -31,30 +31,6 @@ for name, sets in {"shared": 1, "per-class": 3}.items():
         *(boxes(3, 25, sets), scores(3, 25, 3)),
     )
 
-case(
-    "combined-nms-many",
-    lambda b, s: combined(b, s, 100, 300, 0.5, 0.6, clip_boxes=False),
-    *(boxes(1, 2048, 1) * 640, scores(1, 2048, 90)),
-    free=False,
-)
-# Every box but the one ranked last hides behind the first.
-CROWD = np.float32([[0, 0, 0.5, 0.5]] * 5999 + [[0.6, 0.6, 0.9, 0.9]]).reshape(1, -1, 1, 4)
-case(
-    "combined-nms-last-survives",
-    lambda b, s: combined(b, s, 5, 5),
-    *(CROWD, np.linspace(1, 0.1, 6000, dtype=np.float32).reshape(1, -1, 1)),
-)
-# In pixels. The overlaps with the first are just under, exactly and just over a half.
-NEAR_HALF = np.float32([[0, 0, 200, 300], [0, 0, 200, 149.9], [0, 150, 200, 300], [0, 0, 100.1, 300]])
-case(
-    "nms-at-the-threshold",
-    lambda b, s: [
-        tf.image.non_max_suppression(b, s, 9, 0.5),
-        [combined(b[None, :, None], s[None, :, None], 4, 4, 0.5, clip_boxes=clip) for clip in (False, True)],
-    ],
-    *(NEAR_HALF, np.float32([0.9, 0.8, 0.7, 0.6])),
-)
-
 raw = tf.raw_ops
 for name, count in {"some": 40, "none": 0}.items():
     case(

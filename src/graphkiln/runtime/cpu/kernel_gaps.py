@@ -1,7 +1,4 @@
-"""Where ONNX Runtime lacks a kernel, or has one that gives another answer than TensorFlow's, write the op another way.
-
-tests/runtime/test_kernel_gaps.py shows each of these faults.
-"""
+"""Where ONNX Runtime lacks a kernel, or has one that differs from TensorFlow's, write the op another way."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,9 +10,11 @@ from onnx_ir import Graph, Node, Value
 from graphkiln.ir import Builder, sessions
 from graphkiln.ir.bodies import bodies
 from graphkiln.ir.builder import as_values
+from graphkiln.ir.faults import Fault
 from graphkiln.ir.inference import TypeAndShape
 from graphkiln.ir.replay import copy_as_typed, copy_with_bodies, replay
 from graphkiln.ir.values import attributes, constant_of, dtype_of, is_float, set_shape, shape_of
+from graphkiln.ops.guards import guarded
 
 Mend = Callable[..., Value | Sequence[Value] | None]
 """Takes a builder, the node and its inputs. Writes what replaces the node, or returns None where that is sound."""
@@ -149,6 +148,21 @@ def _top(op: Builder, node: Node, x: Value, k: Value) -> Sequence[Value] | None:
     starts = op.Mul(sizes, 0)
     results = op.emit("TopK", [op.Pad(x, op.Concat(starts, added, axis=0)), k], attrs, outputs=2)
     return [op.Slice(result, starts, op.Sub(op.Shape(result), added), axes) for result in results]
+
+
+@_mends("AveragePool", "MaxPool")
+def _pool(op: Builder, node: Node, x: Value) -> Sequence[Value] | None:
+    """With a stride, it pools what there is of an input that is smaller than the window."""
+    attrs = attributes(node)
+    if "pads" not in attrs or max(attrs.get("strides", [1])) == 1:
+        return None
+    least = np.subtract(attrs["kernel_shape"], np.reshape(attrs["pads"], (2, -1)).sum(0))
+    fits = op.GreaterOrEqual(op.Shape(x, start=2), least)
+    if least.max() <= 1 or constant_of(fits) is not None:
+        return None
+    sizes = guarded(op, op.Shape(x), fits, Fault.WINDOW_TOO_WIDE)
+    checked = op.emit("Reshape", [x, sizes], {"allowzero": 1}, types=[(dtype_of(x), shape_of(x))])
+    return copy_as_typed(op, node, checked)
 
 
 class _Reduction:

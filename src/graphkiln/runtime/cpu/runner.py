@@ -14,19 +14,22 @@ from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import operands, origin
 from graphkiln.runtime.cpu.kernel_gaps import runnable
+from graphkiln.runtime.cpu.weights import lend
 from graphkiln.signature import STRING
 
 
 class CpuRunner:
     def __init__(self, graph: Graph) -> None:
         graph = runnable(graph)
-        self._origins = {node.name: origin(node) for node in graph.all_nodes()}
+        # A node that ONNX Runtime has rewritten is named after its output.
+        self._origins = {each.name: origin(node) for node in graph.all_nodes() for each in (node, *node.outputs)}
         proto, weights = to_proto(graph)
         standardize(proto.graph)
         self._numbering = Numbering() if _has_strings(graph) else None
         self._gives_strings = [_is_string(value) for value in graph.outputs]
         if self._numbering:
             self._numbering.convert(proto.graph)
+        self._lent = lend(graph, proto.graph, weights)
         options = sessions.quiet_options()
         # Between calls, the cores belong to whoever reads the next request.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -48,17 +51,17 @@ class CpuRunner:
 
     def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
-            return sessions.run(self._session, arrays)
+            return sessions.run(self._session, [*arrays, *self._lent])
         except sessions.FAILURES as error:
             raise InputError(self._explained(error)) from None
 
     def _explained(self, error: Exception) -> str:
         """ONNX Runtime's message, with TensorFlow's name for the node and without its own source locations."""
         text = str(error)
-        node = next(filter(None, map(self._origins.get, re.findall(r"\bnode\d+", text)[::-1])), None)
+        node = next(filter(None, map(self._origins.get, re.findall(r"\b(?:node|v)\d+", text)[::-1])), None)
         reason = re.split(r"Status Message: |was false\. | : ", text)[-1]
-        reason = re.sub(r"^\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", reason).strip().rstrip(".")
-        reason = fault_in(text) or reason
+        reason = re.sub(r"^\S+\.(cc|h):\d+ (\w+ (?=[A-Z])|.*?\)( const)?( \[with .*?\])? |\w+ )", "", reason)
+        reason = fault_in(text) or reason.strip().rstrip(".") or "its inputs do not fit the op"
         return f"Node {node!r} fails: {reason}." if node else f"{reason}."
 
 

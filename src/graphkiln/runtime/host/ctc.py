@@ -1,4 +1,4 @@
-"""Decoding of CTC outputs. Logits are [time, batch, classes], and each result is a sparse tensor of labels."""
+"""Decoding of sequences. CTC's logits are [time, batch, classes], and its results are sparse tensors of labels."""
 
 import heapq
 import itertools
@@ -33,6 +33,21 @@ def beam_search(
     ranked = [_sparse([_merged(beam[rank].labels(), merge) for beam in beams]) for rank in range(paths)]
     totals = np.array([[prefix.total for prefix in beam] for beam in beams]).reshape(-1, paths)
     return *itertools.chain(*zip(*ranked, strict=True)), totals
+
+
+@computes("GatherTree")
+def follow_beams(tokens: np.ndarray, parents: np.ndarray, lengths: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """Each final beam's own tokens, as [time, batch, beam]. All that follow an end token are end tokens."""
+    steps, batch, width = tokens.shape
+    if parents.shape != tokens.shape or lengths.shape != (batch,):
+        raise InputError(f"its parents and lengths do not fit its tokens of shape {list(tokens.shape)}")
+    paths, beams = np.full_like(tokens, end), np.tile(np.arange(width), (batch, 1))
+    for time in reversed(range(steps)):
+        live = time < lengths
+        if (beams < 0).any():
+            raise InputError("a beam's parent is negative")
+        paths[time, live], beams[live] = (np.take_along_axis(each[time], beams, 1)[live] for each in (tokens, parents))
+    return np.where(np.logical_or.accumulate(paths == end), end, paths)
 
 
 def _sequences(logits: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:

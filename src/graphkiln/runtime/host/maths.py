@@ -31,6 +31,13 @@ def _digamma(x: np.ndarray) -> np.ndarray:
     return np.where(x <= 0, np.where(x == np.floor(x), np.nan, value - np.pi / np.tan(np.pi * (x % 1))), value)
 
 
+def _scaled_bessel(x: np.ndarray) -> np.ndarray:
+    """`exp(-|x|) I0(x)`, by its asymptotic series where I0 alone would overflow."""
+    x = np.abs(x)
+    series = np.polynomial.polynomial.polyval(1 / x, [1, 1 / 8, 9 / 128, 75 / 1024]) / np.sqrt(2 * np.pi * x)
+    return np.where(x < 700, np.i0(x) * np.exp(-x), series)
+
+
 def _quantile(p: float) -> float:
     if 0 < p < 1:
         return statistics.NormalDist().inv_cdf(p)
@@ -43,6 +50,8 @@ def _inverse_erf(x: np.ndarray) -> np.ndarray:
 
 _FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     **{name: getattr(np, name.lower()) for name in "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan".split()},
+    "BesselI0": np.i0,
+    "BesselI0e": _scaled_bessel,
     "Digamma": _digamma,
     "Erf": _each(math.erf),
     "Erfc": _each(math.erfc),

@@ -1,0 +1,32 @@
+"""Keep down the copies of weights. A session makes one of its own, and a second of each matrix as it packs it."""
+
+import numpy as np
+import onnx
+import onnx_ir
+from onnx_ir import Graph
+
+from graphkiln.ir.serialize import constants_in
+from graphkiln.ir.values import constant_of
+
+SMALLEST_LENT = {"Gather": 2**28, "Gemm": 2**30, "MatMul": 2**30}
+"""In bytes, by the op that reads it. A lookup gains nothing from the session's copy, but a product does."""
+
+
+def lay_out(graph: Graph) -> None:
+    """Replace each transposed view by the array that a session needs, one at a time, so that the old one is freed."""
+    for value in constants_in(graph):
+        array = constant_of(value)
+        if array is not None and not array.flags.c_contiguous and all(array.strides) and array.dtype != object:
+            value.const_value = onnx_ir.Tensor(np.ascontiguousarray(array))
+
+
+def lend(graph: Graph, proto: onnx.GraphProto, weights: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Move the largest of `weights` to the end of the inputs, which a session reads in place. Returns those."""
+    readers = {value.name: {use.node.op_type for use in value.uses()} for value in constants_in(graph)}
+    lent = []
+    for tensor in [tensor for tensor in proto.initializer if tensor.name in weights]:
+        if all(weights[tensor.name].nbytes >= SMALLEST_LENT.get(op, np.inf) for op in readers[tensor.name]):
+            lent.append(np.require(weights.pop(tensor.name), requirements="CA"))
+            proto.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            proto.initializer.remove(tensor)
+    return lent
