@@ -1,14 +1,20 @@
 """Checkpoints of both versions, as TensorFlow writes them."""
 
 import shutil
+import subprocess
+import sys
+import tempfile
 
 import numpy as np
 import pytest
 
 import graphkiln
 from graphkiln import ModelError
+from graphkiln.formats import bundle
 from graphkiln.formats.locate import open_checkpoint
-from graphkiln.formats.table import read_table
+from graphkiln.formats.schemas import tensorflow as pb
+from graphkiln.formats.table import masked_crc, read_table
+from graphkiln.runtime.cpu import weights
 from tests.formats.tables import table_of
 from tests.support.answers import assert_same
 from tests.support.sessions import save_checkpoint, session, weight
@@ -132,12 +138,42 @@ def test_another_models_weights_are_refused(tmp_path):
         answer(tmp_path)
 
 
-def test_an_engine_outlives_its_files(tmp_path):
-    want = write_model(tmp_path)
+@pytest.mark.parametrize("kept", ["in memory", "mapped", "with nowhere to map"])
+def test_an_engine_outlives_its_files(tmp_path, monkeypatch, kept):
+    want = write_model(tmp_path, columns=1000)
+    if kept != "in memory":
+        monkeypatch.setattr(bundle, "SMALLEST_MAPPED", 1)
+        monkeypatch.setitem(weights.SMALLEST_LENT, "MatMul", 1)
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if kept == "mapped" else tmp_path / "absent"))
     engine = graphkiln.load(tmp_path, device="cpu")
     for path in tmp_path.iterdir():
         path.write_bytes(b"")
+    engine.save(tmp_path / "model.engine")
     assert_same(engine.run({"x": X})["y"], want)
+    assert_same(answer(tmp_path / "model.engine"), want)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+def test_a_table_over_two_gigabytes_is_held_once(tmp_path):
+    """Its file is written here, with holes for all but the last row, since TensorFlow would need 5 GB to do it."""
+    shape = (600_000, 1024)
+    with session():
+        tf.gather(tf.get_variable("table", shape), tf.placeholder(tf.int64, [None], "ids"), name="rows")
+        tf.train.export_meta_graph(str(tmp_path / "model.meta"), saver_def=tf.train.Saver().saver_def)
+    table = np.memmap(tmp_path / "model.data-00000-of-00001", np.float32, "w+", shape=shape)
+    table[-1] = 7
+    checksum = masked_crc(np.memmap(table.filename, np.uint8, "r"))
+    sizes = {"dim": [{"size": size} for size in shape]}
+    entry = pb.BundleEntryProto(dtype="DT_FLOAT", shape=sizes, size=table.nbytes, crc32c=checksum)
+    records = {b"": pb.BundleHeaderProto(num_shards=1), b"table": entry}
+    (tmp_path / "model.index").write_bytes(table_of({key: each.SerializeToString() for key, each in records.items()}))
+    script = (
+        "import graphkiln, sys; rows = graphkiln.load(sys.argv[1], device='cpu').run({'ids': [0, 599999]})['rows'];"
+        "print(*rows.mean(1), open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    *means, peak = map(float, subprocess.check_output([sys.executable, "-c", script, tmp_path]).split())
+    assert means == [0, 7]
+    assert peak * 1024 < 1.25 * table.nbytes
 
 
 def test_a_compressed_table(tmp_path):

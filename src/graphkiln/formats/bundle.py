@@ -2,8 +2,10 @@
 
 import glob
 import math
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,9 @@ from graphkiln.formats.schemas import tensorflow as pb
 from graphkiln.formats.table import Cursor, masked_crc, read_table
 from graphkiln.formats.tensors import TfType, decode_full_shape
 from graphkiln.signature import STRING
+
+SMALLEST_MAPPED = 2**28  # bytes
+_CHUNK_SIZE = 2**22
 
 
 class Bundle:
@@ -80,18 +85,31 @@ def _read_entry(shard: Path, key: str, entry: Any) -> np.ndarray:
     dtype, count = TfType.numbered(entry.dtype).numpy, math.prod(decode_full_shape(entry.shape))
     if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > shard.stat().st_size:
         raise ModelError(f"it is cut short before the end of {key!r}")
-    # Read, not mapped: an engine must not change or crash when the file is replaced under it.
-    stored = np.fromfile(shard, np.uint8, entry.size, offset=entry.offset)
-    stored.flags.writeable = False
+    stored = _stored(shard, entry.offset, entry.size)
     if dtype == STRING:
         values, checksum = _strings(stored.tobytes(), count)
-    elif entry.size == count * dtype.itemsize:
+    elif stored.size == count * dtype.itemsize:
         values, checksum = stored.view(dtype), masked_crc(stored)
     else:
         raise ModelError(f"the size of {key!r} does not fit its shape")
     if checksum != entry.crc32c:
         raise ModelError(f"{key!r} fails its checksum")
     return values
+
+
+def _stored(shard: Path, offset: int, size: int) -> np.ndarray:
+    """A large variable is mapped from a private copy: an engine must not change or crash if its file is rewritten."""
+    if size >= SMALLEST_MAPPED:
+        # With no room for the copy, memory has to do.
+        with suppress(OSError), shard.open("rb") as source, TemporaryFile() as copy:
+            source.seek(offset)
+            for done in range(0, size, _CHUNK_SIZE):
+                copy.write(source.read(min(_CHUNK_SIZE, size - done)))
+            copy.flush()
+            return np.asarray(np.memmap(copy, np.uint8, "r"))
+    stored = np.fromfile(shard, np.uint8, size, offset=offset)
+    stored.flags.writeable = False
+    return stored
 
 
 def _strings(stored: bytes, count: int) -> tuple[np.ndarray, int]:

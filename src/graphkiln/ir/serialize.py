@@ -18,7 +18,7 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """The graph, and the weights that it refers to by name."""
     proto = onnx_ir.serde.serialize_model(onnx_ir.Model(graph, ir_version=IR_VERSION, producer_name="graphkiln"))
     weights = {}
-    for value in _constants(graph):
+    for value in constants_in(graph):
         array = constant_of(value)
         assert array is not None
         if array.nbytes <= _LARGEST_INLINE or array.dtype == STRING:
@@ -52,7 +52,7 @@ def _rename(graph: Graph) -> None:
             _rename(body)
 
 
-def _constants(graph: Graph) -> list[Value]:
+def constants_in(graph: Graph) -> list[Value]:
     inputs = (value for node in graph.all_nodes() for value in operands(node))
     return list(dict.fromkeys(value for value in inputs if value.const_value is not None))
 

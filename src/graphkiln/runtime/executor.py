@@ -12,6 +12,7 @@ from graphkiln.ir.replay import cut, needed_for
 from graphkiln.ir.values import constant_of, operands
 from graphkiln.runtime.backend import Accelerator, Runner
 from graphkiln.runtime.cpu import CpuRunner
+from graphkiln.runtime.cpu.weights import lay_out
 from graphkiln.runtime.host import HostRunner
 from graphkiln.runtime.host.checks import CheckError
 from graphkiln.runtime.host.state import State
@@ -23,6 +24,8 @@ from graphkiln.runtime.steps import step_runner
 class Executor:
     def __init__(self, graph: Graph, accelerator: Accelerator | None, plan: Plan | None = None) -> None:
         self.accelerator = accelerator
+        if accelerator is None and plan is None:
+            lay_out(graph)
         self.plan = plan or make_plan(graph, accelerator)
         self.runners = [self._runner(segment) for segment in self.plan.segments]
         results = self.plan.results
