@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from graphkiln.engine.recipe import Recipe
 from graphkiln.errors import InputError, ModelError, listing
 from graphkiln.ir import Model
 from graphkiln.precision import Calibration
+from graphkiln.runtime.backend import preparing
 from graphkiln.runtime.buckets import buckets_between
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.runtime.executor import Executor
@@ -33,7 +34,7 @@ class Engine:
         self._signature = recipe.model.signature
         self.accelerator = open_accelerator(device, recipe.precision)
         if self.accelerator:
-            self.accelerator.store.adopt(recipe.kernels)
+            self.accelerator.adopt(recipe.kernels)
         self.executor = Executor(recipe.model.graph, self.accelerator)
 
     def __repr__(self) -> str:
@@ -130,16 +131,23 @@ class Engine:
                 for name, spec in self.inputs.items()
             }
             arrays = self._signature.arrange(blank)
-            with suppress(InputError):  # a sound model may refuse blanks: an empty string is no JPEG
-                self.executor(arrays)
+            try:
+                with preparing():
+                    self.executor(arrays)
+            except InputError:  # a sound model may refuse blanks: an empty string is no JPEG
+                if self.accelerator:
+                    self.accelerator.prepare(max((len(each) for each in arrays if each.ndim), default=1))
+        if self.accelerator:
+            self.accelerator.enter_service()
 
     def prepare_for(self, inputs: Mapping[str, Any]) -> None:
         """As `prepare`, for the shapes that these very inputs lead to."""
-        self.run(inputs)
+        with preparing():
+            self.run(inputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that holds all that `graphkiln.load` needs. A failure leaves any earlier file as it was."""
-        kernels = self.accelerator.store.in_use() if self.accelerator else {}
+        kernels = self.accelerator.kernels() if self.accelerator else {}
         file.write(Path(path), replace(self._recipe, kernels={**self._recipe.kernels, **kernels}))
 
     def _shapes_to_prepare(self, ranges: Mapping[str, ShapeRange]) -> Iterator[dict[str, tuple[int, ...]]]:
