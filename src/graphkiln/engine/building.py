@@ -19,6 +19,7 @@ from graphkiln.ir.replay import copied
 from graphkiln.precision import Calibration, Scheme
 from graphkiln.precision.stated import stated_ranges
 from graphkiln.rewrite import simplify
+from graphkiln.runtime.backend import preparing
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.samples import Samples
 from graphkiln.samples.sources import Given, open_samples, read_labels
@@ -104,7 +105,8 @@ def build(
         choice = Choice(recipe.model, judge, wishes, stated_ranges(opened.graph), _digest(opened, options))
         if opened.source:
             judge.use_tensorflow(opened.source, opened.graph, options.get("signature"), reference)
-        done = Build(judge, Norms(opened.graph, subject), choice, wishes, make)
+        with preparing():  # the kernels that are judged must be those that will serve
+            done = Build(judge, Norms(opened.graph, subject), choice, wishes, make)
     found = replace(done.report, source_bytes=sum(each.stat().st_size for each in model_files(opened.path)))
     found = _after(recipe, found)
     if report is not None:

@@ -26,7 +26,7 @@ FAILURES = (
 _FATAL_ONLY = 4
 
 # Our own rewrites do the work of these wherever it is safe.
-_UNSAFE_OPTIMIZERS = ["ConvMulFusion"]
+_UNSAFE_OPTIMIZERS = ["ClipQuantRewrite", "ReluQuantRewrite", "ConvMulFusion"]
 
 
 @functools.cache

@@ -12,6 +12,7 @@ PERCENTILE = 99.999
 _BINS = 8192
 _MOST_COUNTED = 2**17  # elements of each array
 _LEVELS = 128
+_LEAST_KEPT = 0.99  # of the values; a distribution that is clipped to one level would seem to lose nothing
 _SKETCH_BINS = 32
 
 
@@ -72,7 +73,8 @@ class Histogram:
         if np.count_nonzero(counts) <= 2 * _LEVELS:  # so few values need no clipping
             return self.by_max()
         counts[0] = counts[1]  # a spike at zero would favour the narrowest range, and costs nothing in any
-        best = min(range(len(counts), 2 * _LEVELS - 1, -32), key=lambda kept: _divergence(counts, kept))
+        fewest = max(2 * _LEVELS, int(np.searchsorted(counts.cumsum(), counts.sum() * _LEAST_KEPT)) + 1)
+        best = min(range(len(counts), fewest - 1, -32), key=lambda kept: _divergence(counts, kept))
         return self._within(*(sign * best * 2 * self._limit / _BINS for sign in (-1, 1)))
 
     @property

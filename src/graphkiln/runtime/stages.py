@@ -60,6 +60,8 @@ def staged(found: Survey, nodes: Sequence[Node]) -> list[tuple[str, list[Node]]]
                 found.placements[node] = TOO_LIGHT
         elif reads_only_shape(node) and stages[node].is_accelerated:  # a size is only known where it is read
             homes |= {stage for stage in readers[node] if stage.is_accelerated}
+        elif node.op_type == "DequantizeLinear" and all(stage.is_cpu for stage in (*homes, *readers[node])):
+            homes = readers[node]  # a layer runs in 8 bits only if it sees its operands in them
         for stage in homes:
             members[stage].append(node)
         for source in _sources(node):

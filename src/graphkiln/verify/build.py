@@ -112,6 +112,7 @@ class Build(Generic[E]):
             return verdict
         on_cpu = Reference(Subject(subject.model, subject.ranges), "the same plan on the CPU")
         same = Trials(on_cpu, self._trials.batches(), self._wishes.thresholds, on_probes=True)
+        same.are_few = False
         self._notes.append(
             "The plan comes from the calibration, and passed on held-out samples when that was made. Here the FP32 "
             f"graph was compared with the reference, and the measures above compare the engine with {on_cpu.name}."

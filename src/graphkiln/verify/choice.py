@@ -20,10 +20,10 @@ from graphkiln.verify.report import Candidate
 from graphkiln.verify.search import Search, layers_in
 from graphkiln.verify.subject import Subject
 from graphkiln.verify.timing import median_ms, timer
-from graphkiln.verify.trials import Trials, batch_sizes, probed_batches
+from graphkiln.verify.trials import FEWEST_TO_AGREE, Trials, batch_sizes, probed_batches
 from graphkiln.verify.wishes import Wishes
 
-FEWEST_FOR_AUTO = 64
+FEWEST_FOR_AUTO = 2 * FEWEST_TO_AGREE
 """Samples. Half of them judge an 8-bit plan, and fewer would show little."""
 
 _MOST_RANKING_SAMPLES = 32
@@ -64,16 +64,21 @@ class Choice:
 
     def trials(self, spans: Sequence[Span]) -> tuple[Trials, str]:
         """Also says what they are."""
+        trials, noun = self._trials(spans)
+        trials.are_few &= not (self._wishes.calibration and self._wishes.calibration.plans)  # more have judged it
+        return trials, counted(range(trials.count), noun)
+
+    def _trials(self, spans: Sequence[Span]) -> tuple[Trials, str]:
         wishes, subject = self._wishes, self._reference.subject
         if wishes.samples:
             batches = wishes.samples.batches(batch_sizes(subject), "held out" if self._calibrates else None)
             trials = Trials(self._reference, batches, wishes.thresholds, on_probes=False, labels=wishes.labels)
-            return trials, counted(range(trials.count), "held-out sample" if self._calibrates else "sample")
+            return trials, "held-out sample" if self._calibrates else "sample"
         if self.calibration:  # which says what the inputs are like
             known = filter(None, (self.calibration.ranges.get(name_of(value)) for value in self._model.graph.inputs))
             spans = [Span(*each["max"], ids=2) for each in itertools.islice(known, 1)] or spans
         trials = Trials(self._reference, probed_batches(subject, spans), wishes.thresholds, on_probes=True)
-        return trials, counted(range(trials.count), "probe")
+        return trials, "probe"
 
     def applied(self, scheme: Scheme) -> Model:
         return self._search(scheme).applied(scheme)

@@ -97,11 +97,15 @@ class Comparison:
             if labels is not None and has_classes and ours.shape == theirs.shape:
                 self._accuracy[name].add(ours, theirs, labels)
 
-    def measures(self, thresholds: Thresholds, precision: str, *, on_probes: bool) -> list[Measure]:
-        """A network has no firm answer for a probe, so near-ties among those do not count."""
+    def measures(self, thresholds: Thresholds, precision: str, *, on_probes: bool, are_few: bool) -> list[Measure]:
+        """A network has no firm answer for a probe, so near-ties among those do not count.
+
+        Where the samples `are_few`, agreement may be luck, so 8-bit scores are held to the limit of any other number.
+        """
         is_exact = precision == "fp32"
         limit = ERROR_LIMITS[precision] if thresholds.max_error is None else thresholds.max_error
-        lenient = limit if is_exact or thresholds.max_error is not None else _LENIENCE * limit
+        is_strict = is_exact or thresholds.max_error is not None or (are_few and precision in EIGHT_BIT)
+        lenient = limit if is_strict else _LENIENCE * limit
         confident, agreement = thresholds.min_confident_agreement, thresholds.min_agreement
         has_scores = not {Kind.LOGITS, Kind.PROBABILITIES}.isdisjoint(self._kinds.values())
         found = list(self._misfits.values())

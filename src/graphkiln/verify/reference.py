@@ -18,6 +18,7 @@ from graphkiln.verify.tensorflow import Job, TensorFlow, TensorFlowError
 REFERENCES = ("auto", "tensorflow", "graph")
 
 _GRAPH = "the unrewritten FP32 graph"
+_SHARED = "which shares graphkiln's lowering of each op"
 
 
 class Reference:
@@ -32,7 +33,7 @@ class Reference:
         """Where it is installed and can run the model."""
         self._is_required = choice == "tensorflow"
         if choice == "graph":
-            self._fall_back("It was asked for")
+            self.caveat = f"The reference is {_GRAPH}, {_SHARED}."
         elif not importlib.util.find_spec("tensorflow"):
             self._fall_back("TensorFlow is not installed")
         elif source.kind == "checkpoint":
@@ -82,7 +83,7 @@ class Reference:
         if self._is_required:
             raise InputError(f"{reason}, so it cannot be the reference.")
         self.name = _GRAPH
-        self.caveat = f"{reason}, so the reference is {_GRAPH}, which shares graphkiln's lowering of each op."
+        self.caveat = f"{reason}, so the reference is {_GRAPH}, {_SHARED}."
 
 
 def _job(source: Source, graph: InferenceGraph, signature: str | None) -> tuple[Job, dict[str, str]]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from graphkiln.ir.values import origin
-from graphkiln.runtime.cpu import CpuRunner
+from graphkiln.runtime.cpu import profile as cpu
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.placement import CPU
 from graphkiln.samples import Arrays
@@ -47,7 +47,7 @@ def node_ms(executor: Executor, arrays: Sequence) -> Counter[str]:
         values.update(zip(segment.outputs, runner(given), strict=True))
         whole = 1000 * (time.perf_counter() - started)
         if segment.where == CPU and not segment.bodies:
-            times.update(CpuRunner.node_ms(segment.graph, given))
+            times.update(cpu.node_ms(segment.graph, given))
         elif profile := executor.accelerator and executor.accelerator.profile(runner, given):  # type: ignore[attr-defined]
             for kernel in profile[1]:
                 times.update({kernel.node: kernel.ms})

@@ -17,6 +17,8 @@ from graphkiln.verify.progress import shown
 from graphkiln.verify.reference import Reference
 from graphkiln.verify.subject import Subject, are_alike
 
+FEWEST_TO_AGREE = 32
+
 _USUAL_BATCH = 8
 
 
@@ -47,6 +49,7 @@ class Trials:
         """The outputs that the reference itself does not repeat."""
         self._answered = Spool(self._ask(reference, Spool(batches)))
         self.count = sum(len(batch.numbers) for batch, _ in self._answered)
+        self.are_few = on_probes or self.count < FEWEST_TO_AGREE
         self.kinds = {name: kind for name, kind in self.kinds.items() if name not in self.random}
 
     def _ask(self, reference: Reference, batches: Spool[Batch]) -> Iterator[tuple[Batch, Arrays]]:
@@ -85,7 +88,8 @@ class Trials:
             whole.add(got, want, len(batch.numbers), labels)
             if failing is None and self._alone(got, want, len(batch.numbers), precision, self.on_probes).failures:
                 failing = batch.inputs
-        return Verdict(whole.measures(self._thresholds, precision, on_probes=self.on_probes), failing or self.first)
+        measures = whole.measures(self._thresholds, precision, on_probes=self.on_probes, are_few=self.are_few)
+        return Verdict(measures, failing or self.first)
 
     def across_batches(self, engine: Subject, precision: str) -> list[Measure]:
         """The engine against itself, at both ends of each range. Only what fails is given."""
@@ -105,7 +109,7 @@ class Trials:
     def _alone(self, got: Arrays, want: Arrays, rows: int, precision: str, on_probes: bool) -> Verdict:
         comparison = Comparison(self._subject.model, self.kinds)
         comparison.add(got, want, rows)
-        return Verdict(comparison.measures(self._thresholds, precision, on_probes=on_probes))
+        return Verdict(comparison.measures(self._thresholds, precision, on_probes=on_probes, are_few=False))
 
 
 def batch_sizes(subject: Subject) -> list[int]:

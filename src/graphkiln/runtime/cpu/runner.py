@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from onnx_ir import DataType, Graph, Value
@@ -13,14 +14,15 @@ from graphkiln.ir.faults import fault_in
 from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import operands, origin
+from graphkiln.runtime.cpu.integers import SESSION_SETTINGS, with_integer_kernels
 from graphkiln.runtime.cpu.kernel_gaps import runnable
 from graphkiln.runtime.cpu.weights import lend
 from graphkiln.signature import STRING
 
 
 class CpuRunner:
-    def __init__(self, graph: Graph) -> None:
-        graph = runnable(graph)
+    def __init__(self, graph: Graph, trace: Path | None = None) -> None:
+        graph = with_integer_kernels(runnable(graph))
         # A node that ONNX Runtime has rewritten is named after its output.
         self._origins = {each.name: origin(node) for node in graph.all_nodes() for each in (node, *node.outputs)}
         proto, weights = to_proto(graph)
@@ -33,6 +35,9 @@ class CpuRunner:
         options = sessions.quiet_options()
         # Between calls, the cores belong to whoever reads the next request.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        for key, value in SESSION_SETTINGS.items():
+            options.add_session_config_entry(key, value)
+        options.enable_profiling, options.profile_file_prefix = trace is not None, str(trace)
         # The session copies these as it opens.
         values = [sessions.to_value(each) for each in weights.values()]
         options.add_external_initializers(list(weights), values)
@@ -49,6 +54,13 @@ class CpuRunner:
         pairs = zip(results, self._gives_strings, strict=True)
         return [numbering.strings(result) if is_string else result for result, is_string in pairs]
 
+    def end_trace(self) -> Path:
+        return Path(self._session.end_profiling())
+
+    def origin_in(self, text: str) -> str | None:
+        """The TensorFlow node that ONNX Runtime speaks of."""
+        return next(filter(None, map(self._origins.get, re.findall(r"\b(?:node|v)\d+", text)[::-1])), None)
+
     def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
             return sessions.run(self._session, [*arrays, *self._lent])
@@ -58,7 +70,7 @@ class CpuRunner:
     def _explained(self, error: Exception) -> str:
         """ONNX Runtime's message, with TensorFlow's name for the node and without its own source locations."""
         text = str(error)
-        node = next(filter(None, map(self._origins.get, re.findall(r"\b(?:node|v)\d+", text)[::-1])), None)
+        node = self.origin_in(text)
         reason = re.split(r"Status Message: |was false\. | : ", text)[-1]
         reason = re.sub(r"^\S+\.(cc|h):\d+ (\w+ (?=[A-Z])|.*?\)( const)?( \[with .*?\])? |\w+ )", "", reason)
         reason = fault_in(text) or reason.strip().rstrip(".") or "its inputs do not fit the op"
