@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+import graphkiln
 from graphkiln.errors import InputError
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A TensorFlow model, or a built engine.")]
@@ -33,7 +34,12 @@ def _model_options(
     moving_averages: Annotated[
         bool, typer.Option("--moving-averages", help="Take a checkpoint's averaged weights.")
     ] = False,
+    op_library: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A library or module of custom ops. This runs its code.")
+    ] = None,
 ) -> Options:
+    for library in op_library or ():
+        graphkiln.load_op_library(library)
     return {
         "inputs": _names(inputs),
         "outputs": _names(outputs),
