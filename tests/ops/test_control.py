@@ -17,6 +17,7 @@ from tests.ops.table import floats
 from tests.support.answers import assert_same
 from tests.support.control import FORMS, in_form
 from tests.support.graphs import Traced, tensorflow_answers, trace
+from tests.support.pictures import photo, saved
 
 tf = pytest.importorskip("tensorflow")
 
@@ -283,6 +284,35 @@ def test_control_flow_survives_saving_and_specialising(tmp_path, name):
             assert_same(got, want)
     for got, want in zip(executor(arrays), recording.answers, strict=True):
         assert_same(got, want)
+
+
+def test_a_masked_lstm_skips_padding_wherever_it_lies(tmp_path):
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    ids = keras.Input([None], dtype="int32")
+    lstm = keras.layers.LSTM(3, return_sequences=True, return_state=True)
+    model = tf.Module()
+    model.layers = keras.Model(ids, lstm(keras.layers.Embedding(5, 2, mask_zero=True)(ids)))
+    model.weights = [weight.value for weight in model.layers.weights]
+    serve = tf.function(lambda ids: model.layers(ids), input_signature=[tf.TensorSpec([None, None], tf.int32)])
+    tf.saved_model.save(model, str(tmp_path / "m"), serve)
+    engine = graphkiln.load(tmp_path / "m", device="cpu")
+    assert places(engine) == ["cpu"]
+    ids = np.int32([[0, 0, 3, 4], [3, 0, 4, 0], [0, 0, 0, 0]])
+    for got, want in zip(run(engine, ids), serve(ids), strict=True):
+        assert_same(got, want.numpy())
+
+
+def test_the_rank_that_a_model_notes_for_a_host_op_is_used(tmp_path):
+    def flipped(data):
+        picture = tf.io.decode_image(data, 3)
+        picture.set_shape([None, None, 3])
+        return tf.image.flip_left_right(picture)[::2, ..., 0]
+
+    model, data = tf.Module(), saved(photo(3, 4), "PNG")
+    serve = tf.function(flipped, input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
+    tf.saved_model.save(model, str(tmp_path / "m"), serve)
+    assert_same(run(graphkiln.load(tmp_path / "m", device="cpu"), data)[0], serve(data).numpy())
 
 
 @pytest.mark.parametrize("form", FORMS)

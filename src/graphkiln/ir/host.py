@@ -53,12 +53,12 @@ def computes(op_type: str) -> Callable[[Function], Function]:
 def call(function: Callable[..., Any], arrays: Sequence[Any], dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
     try:
         results = function(*arrays)
+        results = results if isinstance(results, tuple) else [results]
+        return [np.asarray(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
     except (IndexError, ValueError, OverflowError) as error:  # NumPy's checks of shapes, indices and ranges
         raise InputError(f"its inputs do not fit the op ({str(error).strip().rstrip('.')})") from error
     except MemoryError:
         raise InputError("its result is too large for this machine's memory") from None
-    results = results if isinstance(results, tuple) else [results]
-    return [np.asarray(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
 
 def fold_host_op(

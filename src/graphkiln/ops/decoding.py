@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from onnx_ir import Value
 
-from graphkiln.errors import ModelError
+from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import constant_of, dtype_of, shape_of
 from graphkiln.ops.hosting import INT32, UINT8, extended, hosted, mapped, raw, text
@@ -78,6 +78,34 @@ def jpeg_shape(op: Op, contents: Value, *, output_type: TfType = INT32) -> Value
     return hosted(op, "JpegShape", [contents], output_type.numpy, (3,))
 
 
+@lowers("EncodePng")
+def encode_png(op: Op, pixels: Value, *, compression: int = -1) -> Value:
+    if dtype_of(pixels) != np.uint8:
+        raise UnsupportedError("only 8-bit images are supported")
+    shape = shape_of(pixels)
+    return hosted(op, "EncodePng", [pixels], STRING, shape and shape[:-3], level=compression)
+
+
+@lowers("EncodeJpeg")
+def encode_jpeg(
+    op: Op,
+    pixels: Value,
+    *,
+    format: Literal["", "grayscale", "rgb"] = "",
+    quality: int = 95,
+    progressive: bool = False,
+    optimize_size: bool = False,
+    chroma_downsampling: bool = True,
+    density_unit: Literal["in"] = "in",
+    x_density: int = 300,
+    y_density: int = 300,
+    xmp_metadata: Literal[""] = "",
+) -> Value:
+    options = {"progressive": progressive, "optimize": optimize_size, "subsample": chroma_downsampling}
+    channels, dpi = {"": 0, "grayscale": 1, "rgb": 3}[format], [x_density, y_density]
+    return hosted(op, "EncodeJpeg", [pixels], STRING, (), channels=channels, quality=quality, dpi=dpi, **options)
+
+
 @lowers("DecodeWav")
 def decode_wav(op: Op, contents: Value, *, desired_channels: int = -1, desired_samples: int = -1) -> Sequence[Value]:
     shape = tuple(None if size < 0 else size for size in (desired_samples, desired_channels))
@@ -116,6 +144,13 @@ def decompress(op: Op, x: Value, *, compression_type: Literal["", "ZLIB", "GZIP"
 @lowers("ParseTensor")
 def parse_tensor(op: Op, serialized: Value, *, out_type: TfType) -> Value:
     return hosted(op, "ParseTensor", [serialized], out_type.numpy, None, dtype=type_name(out_type.numpy))
+
+
+@lowers("SerializeTensor")
+def serialize_tensor(op: Op, x: Value) -> Value:
+    if op.node.attrs["T"].name.startswith("q"):
+        raise UnsupportedError("quantised tensors are not supported")
+    return hosted(op, "SerializeTensor", [x], STRING, ())
 
 
 @lowers("DecodeCSV")

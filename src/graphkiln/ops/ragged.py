@@ -11,6 +11,7 @@ from graphkiln.ir.values import dtype_of, shape_of
 from graphkiln.ops.hosting import INT64, hosted, inner, shape_in, sparse_types, stacked
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.sparse import count_in_rows
+from graphkiln.signature import STRING
 
 _PARTITIONS = {"FIRST_DIM_SIZE", "ROW_SPLITS", "VALUE_ROWIDS"}
 _LAST = np.iinfo(np.int64).max
@@ -68,3 +69,25 @@ def bincount(
     op: Op, splits: Value, values: Value, size: Value, weights: Value, *, binary_output: bool = False
 ) -> Value:
     return count_in_rows(op, lengths_between(op, splits), values, size, weights, binary_output)
+
+
+@lowers("RaggedTensorToVariant")
+def to_variant(
+    op: Op, *operands: Value, RAGGED_RANK: int, batched_input: bool, Tvalues: TfType, Tsplits: TfType = INT64
+) -> Value:
+    """To the graph, a variant is an opaque string, as a list is."""
+    return hosted(op, "RaggedToVariant", operands, STRING, (None,) if batched_input else (), batched=batched_input)
+
+
+@lowers("RaggedTensorFromVariant")
+def from_variant(
+    op: Op,
+    variants: Value,
+    *,
+    input_ragged_rank: int,
+    output_ragged_rank: int,
+    Tvalues: TfType,
+    Tsplits: TfType = INT64,
+) -> Sequence[Value]:
+    types = [*[(Tsplits.numpy, (None,))] * output_ragged_rank, (Tvalues.numpy, None)]
+    return op.host("RaggedFromVariant", [variants], types, rank=output_ragged_rank)

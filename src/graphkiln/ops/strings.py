@@ -59,6 +59,15 @@ def as_string(
     return mapped(op, "AsString", [x], form=form)
 
 
+@lowers("StringFormat")
+def format_tensors(op: Op, *tensors: Value, template: str = "%s", placeholder: str = "%s", summarize: int = 3) -> Value:
+    if not placeholder or template.count(placeholder) != len(tensors):
+        raise ModelError(f"its template has no place for each of its {len(tensors)} tensors")
+    if any(dtype_of(each).kind == "c" for each in tensors):
+        raise UnsupportedError("complex numbers are not supported")
+    return hosted(op, "StringFormat", [text(op, template.split(placeholder)), *tensors], STRING, (), most=summarize)
+
+
 @lowers("StringToNumber")
 def to_number(op: Op, x: Value, *, out_type: TfType = FLOAT) -> Value:
     return mapped(op, "StringToNumber", [x], out_type.numpy, dtype=out_type.numpy.name)

@@ -13,6 +13,7 @@ from graphkiln.ops.checks import ensure_shape
 from graphkiln.ops.gathering import Policy
 from graphkiln.ops.guards import reshaped_exactly
 from graphkiln.ops.handles import load, store
+from graphkiln.ops.hosting import INT32
 from graphkiln.ops.operands import unwrapped, vector
 from graphkiln.ops.registry import LOWERINGS, Op, lowers
 from graphkiln.ops.scattering import as_rows, scatter_rows
@@ -41,6 +42,11 @@ def variable(
 @lowers("DestroyTemporaryVariable")
 def last_value(op: Op, x: Value, *, var_name: str) -> Value:
     return x
+
+
+@lowers("VariableShape")
+def variable_shape(op: Op, x: Value, *, out_type: TfType = INT32) -> Value:
+    return op.cast(op.Shape(x), out_type.numpy)
 
 
 @lowers("IsVariableInitialized", "VarIsInitializedOp")

@@ -157,3 +157,15 @@ case(
     strings("1,2.5,text,9007199254740993", ',,"a,""b""\nc", 4', '"7",NA,NA,-1', b'NA,1e3,\xff,"5"'),
     strings('"a;0.1', ";").reshape(2, 1),
 )
+case("serialize-tensor", lambda *each: list(map(tf.io.serialize_tensor, each)), floats(2, 3), ints(), ODD, floats(0))
+case(
+    "images-encoded",
+    lambda x: [
+        *(tf.io.decode_png(tf.io.encode_png(x[..., :count])) for count in (1, 2, 3)),
+        tf.io.decode_png(tf.io.encode_png(tf.stack([x, x[::-1]]), 1)[1]),
+        tf.io.decode_jpeg(tf.io.encode_jpeg(x)),
+        tf.io.decode_jpeg(tf.io.encode_jpeg(x[..., :1], "grayscale", 40)),
+        tf.io.decode_jpeg(tf.io.encode_jpeg(x, "rgb", 10, True, True, chroma_downsampling=False)),
+    ],
+    PHOTO[:9, :11],
+)

@@ -101,7 +101,9 @@ def resource_variable(x, rows, places):
         writes.append(partial(getattr(raw, f"ResourceScatterNd{name}"), ref=handle, indices=places, updates=x[0]))
     read = partial(raw.ReadVariableOp, resource=handle, dtype=tf.float32)
     is_set = partial(raw.VarIsInitializedOp, resource=handle)
-    return in_order(is_set, *(step for write in writes for step in (write, read)), is_set)
+    return in_order(
+        is_set, *(step for write in writes for step in (write, read)), is_set, partial(raw.VariableShape, input=handle)
+    )
 
 
 def counts(start):

@@ -192,6 +192,20 @@ ragged_case(
     np.array([2, 2, 0, 5, 1]),
     np.array([0, 3, 3, 5, 5]),
 )
+
+
+def mapped(x):
+    spec = tf.RaggedTensorSpec(x.shape[1:], x.dtype, x.ragged_rank - 1)
+    rows = tf.map_fn(lambda row: tf.concat([row, row], 0), x, fn_output_signature=spec)
+    whole = raw.RaggedTensorToVariant(
+        rt_nested_splits=x.nested_row_splits, rt_dense_values=x.flat_values, batched_input=False
+    )
+    ranks = {"input_ragged_rank": -1, "output_ragged_rank": x.ragged_rank + 2}
+    return rows, raw.RaggedTensorFromVariant(encoded_ragged=tf.stack([[whole] * 2] * 3), Tvalues=x.dtype, **ranks)
+
+
+ragged_case("ragged-mapped", mapped, strings(*"abcde"), np.array([0, 3, 3, 5, 5]))
+ragged_case("ragged-mapped-nested", mapped, floats(6, 2), np.array([0, 1, 1, 4]), np.array([0, 2, 2, 5, 6]))
 case(
     "ragged-range",
     lambda starts, limits, reals: flat(

@@ -52,6 +52,18 @@ case(
     *(np.array([0, -7, 2**63 - 1]), np.array([255], np.uint8), [True, False], np.array([0.1], np.float16), ODD),
 )
 case(
+    "string-format",
+    lambda *tensors: [
+        tf.strings.format("é {} %s {}", [each, each[(0,) * each.shape.rank]], summarize=most)
+        for each in tensors
+        for most in (-1, 1, 3)
+    ],
+    *(np.array([*REALS, 0.1], dtype) for dtype in (np.float32, np.float64)),
+    np.arange(18).reshape(3, 2, 3) - 2**40,
+    np.concatenate([ODD[3:], TEXT[:3], strings("'\"\\")]),
+    [[True, False]],
+)
+case(
     "string-to-number",
     lambda real, whole, long: [
         *(tf.strings.to_number(real, each) for each in (tf.float32, tf.float64)),

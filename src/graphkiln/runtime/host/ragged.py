@@ -1,12 +1,15 @@
 """Ragged tensors: flat values, and for each ragged dimension the way in which they are split into rows."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.runtime.host.arrays import check_size, filled, items, lengths_of, places, scalar, splits_of
-from graphkiln.runtime.host.runner import computes
+from graphkiln.runtime.host.runner import computes, runs
+from graphkiln.signature import STRING
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -96,3 +99,49 @@ def ranges(*operands: np.ndarray) -> Arrays:
             increments = np.concatenate([starts[row : row + 1], np.full(lengths[row] - 1, steps[row])])
             values[splits[row] : splits[row + 1]] = increments.cumsum()
     return splits, values
+
+
+@dataclass(frozen=True, eq=False)
+class _Variant:
+    """A whole ragged tensor as one element, which is how a map takes and gives its rows."""
+
+    splits: Sequence[np.ndarray]
+    values: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.splits[0]) - 1 if self.splits else len(self.values)
+
+    def row(self, index: int) -> "_Variant":
+        if not self.splits:
+            return _Variant([], self.values[index, ...])
+        (start, end), inner = self.splits[0][index : index + 2], []
+        for splits in self.splits[1:]:
+            inner.append(splits[start : end + 1] - splits[start])
+            start, end = splits[start], splits[end]
+        return _Variant(inner, self.values[start:end])
+
+
+@runs("RaggedToVariant")
+def to_variant(*operands: np.ndarray, batched: int) -> np.ndarray:
+    whole = _Variant(operands[:-1], operands[-1])
+    if whole.splits:
+        _nested_lengths(whole.splits, whole.values)
+    return np.fromiter(map(whole.row, range(len(whole))) if batched else [whole], STRING).reshape(-1 if batched else ())
+
+
+@runs("RaggedFromVariant")
+def from_variant(variants: np.ndarray, *, rank: int) -> Arrays:
+    """Stacks them into one tensor with `rank` ragged dimensions."""
+    parts, inner = items(variants), max(rank - variants.ndim, 0)
+    if not all(isinstance(part, _Variant) and len(part.splits) == inner for part in parts):
+        raise InputError(f"its elements must be ragged tensors with {inner} ragged dimensions")
+    if not variants.ndim:
+        return *parts[0].splits, parts[0].values
+    if not rank:
+        return (np.stack([part.values for part in parts]) if parts else np.zeros(0),)
+    sizes = variants.shape
+    levels = [np.full(math.prod(sizes[:axis]), sizes[axis]) for axis in range(1, len(sizes))]
+    levels.append(np.array(list(map(len, parts)), np.int64))
+    levels += [np.concatenate([[], *(np.diff(part.splits[level]) for part in parts)]) for level in range(inner)]
+    values = np.concatenate([part.values for part in parts]) if parts else np.zeros(0)
+    return *(splits_of(lengths.astype(np.int64)) for lengths in levels), values

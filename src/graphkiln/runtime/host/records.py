@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.formats.schemas import tensorflow as pb
-from graphkiln.formats.tensors import decode_tensor
+from graphkiln.formats.tensors import decode_tensor, encode_tensor
 from graphkiln.runtime.host.arrays import MAX_ELEMENTS, check_size, each, items, quoted, scalar
 from graphkiln.runtime.host.numbers import parser
 from graphkiln.runtime.host.runner import computes
@@ -90,6 +90,11 @@ def parse_tensor(serialized: np.ndarray, *, dtype: str) -> np.ndarray:
     if type_name(tensor.dtype) != dtype:
         raise InputError(f"its input holds a tensor of {type_name(tensor.dtype)}, and the model takes {dtype}")
     return tensor
+
+
+@computes("SerializeTensor")
+def serialize_tensor(x: np.ndarray) -> bytes:
+    return encode_tensor(x).SerializeToString()
 
 
 @computes("DecodeCsv")
