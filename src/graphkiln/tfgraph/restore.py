@@ -85,9 +85,17 @@ class SavedValues:
                 variable, place = variable_behind(self._graph, node.inputs[0]), self.place_of(node.inputs[1])
                 if variable and place:
                     places[shared_identity(variable)] = place
+                    if original := self._original_of(variable):
+                        places.setdefault(shared_identity(original), place)
                     if behind(self._graph, node.inputs[1])[1].op == "Reshape":
                         reshaped.add(variable.name)
         return places, reshaped
+
+    def _original_of(self, variable: Node) -> Node | None:
+        """`tf.saved_model.save` restores a copy of each Keras 3 variable, and the signatures read the original."""
+        read = f"{variable.name}/Initializer/ReadVariableOp"
+        original = variable_behind(self._graph, Ref(read)) if read in self._graph.definitions else None
+        return original if original and f"{original.name}/Assign" not in self._graph.definitions else None
 
     def _named_place(self, variable: Node) -> Place:
         """`NAME/part_0` and its siblings are one saved variable, cut along the axis where their shapes fall short."""
