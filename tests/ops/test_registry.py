@@ -1,6 +1,7 @@
 """The lowerings' signatures against TensorFlow's own definitions of its ops."""
 
 import inspect
+import runpy
 
 import pytest
 
@@ -10,6 +11,7 @@ from graphkiln.ops.registry import HINTS, IMPLIED_BY_INPUTS
 from graphkiln.tfgraph.attributes import decode_attrs
 from tests.ops import table
 from tests.ops.test_contrib import CASES as CONTRIB
+from tests.support.paths import ROOT
 
 op_def_registry = pytest.importorskip("tensorflow.python.framework.op_def_registry")
 
@@ -40,3 +42,8 @@ def test_every_op_is_in_the_table():
         bodies = (function.node_def for function in graph.library.function)
         tested.update(node.op for nodes in (graph.node, *bodies) for node in nodes)
     assert sorted(LOWERINGS.keys() - tested) == []
+
+
+def test_the_docs_list_every_op():
+    tool = runpy.run_path(str(ROOT / "tools/list_ops.py"))
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "Run `python tools/list_ops.py`."
