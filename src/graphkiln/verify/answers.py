@@ -11,6 +11,7 @@ from graphkiln.ir.lineage import downstream, result_of, source_of, upstream, wit
 from graphkiln.ir.values import HOST, constant_of, dtype_of, is_float, operands, origin
 from graphkiln.samples import Arrays
 from graphkiln.samples.probes import RARE_SPANS, USUAL_SPANS
+from graphkiln.samples.stream import row_inputs
 from graphkiln.verify.findings import Finding
 from graphkiln.verify.subject import Subject, answered, are_alike, as_floats
 
@@ -60,7 +61,7 @@ def probed_findings(subject: Subject) -> list[Finding]:
             watch.see(answers[name])
         if all(each.was_finite and (each.varies or outputs[name] not in undecided) for name, each in watches.items()):
             return []
-    if len(calls) < _FEWEST_PROBES:
+    if len(calls) < _FEWEST_PROBES or _needs_more_rows(subject, calls):
         return []
     where = f"all {len(calls)} probes, which span several ranges"
     if never := [name for name, watch in watches.items() if not watch.was_finite]:
@@ -68,6 +69,15 @@ def probed_findings(subject: Subject) -> list[Finding]:
         return [non_finite(subject, never[0], calls[1], where, certain=not any(each.was_number for each in floats))]
     name = next(name for name, watch in watches.items() if not watch.varies and outputs[name] in undecided)
     return [constant(subject, name, calls[:2], where, certain=not any(each.varies for each in watches.values()))]
+
+
+def _needs_more_rows(subject: Subject, calls: Sequence[Arrays]) -> bool:
+    """A model that compares the rows of a batch, as by their mean, has nothing to say of one alone."""
+    rows = row_inputs(subject.specs, calls[0])
+    orders = (calls[:3], [*calls[1:3], calls[0]])
+    batches = (calls[0] | {key: np.concatenate([call[key] for call in order]) for key in rows} for order in orders)
+    given = [answers.values() for _, answers in answered(subject.run, batches)]
+    return len(given) == 2 and all(_is_finite(a) and not are_alike(a, b) for a, b in zip(*given, strict=True))
 
 
 def sampled_findings(subject: Subject, calls: Sequence[Arrays], answers: Sequence[Arrays]) -> list[Finding]:
