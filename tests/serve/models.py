@@ -79,7 +79,7 @@ def write_namer(folder):
         x = tf.placeholder("float32", [None, 2], "x")
         names = tf.lookup.KeyValueTensorInitializer(np.int64([0, 1]), ["left", "right"])
         name = tf.lookup.StaticHashTable(names, "none").lookup(tf.argmax(x, 1))
-        outputs = {"name": name, "z": x + 1, "a": x + 2, "m": x + 3}
+        outputs = {"name": name, "index": tf.argmax(x, 1), "z": x + 1, "a": x + 2, "m": x + 3}
         return {"serving_default": tf.saved_model.predict_signature_def({"x": x}, outputs)}
 
     write_saved_model(folder, signatures)

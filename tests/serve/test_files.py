@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import graphkiln
@@ -86,6 +87,13 @@ def test_files_saved_on_windows_and_with_spaces_at_the_ends_of_lines(shapes):
         text = (shapes / name).read_text().replace("\n", " \n")
         (shapes / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert sources(shapes)[0].labels["probabilities"][:4] == ["square", "plus", "cross", "triangle"]
+
+
+def test_an_input_of_unknown_rank_may_be_a_scalar(tmp_path):
+    inputs = {"x": ("float32", [None, 2]), "keep": ("float32", None)}
+    models.write_graph(tmp_path, "scaled", inputs, lambda tf, x, keep: {"y": x * keep})
+    given = {"x": np.ones((3, 2), np.float32), "keep": np.array(0.5, np.float32)}
+    assert load(tmp_path / "scaled").servable.interface.to_model(given)["keep"].shape == ()
 
 
 def test_a_built_engine_is_a_version(shapes, pictures):

@@ -81,7 +81,7 @@ def test_tritons_models_answer_too_and_with_no_limit_on_the_batch(server, pictur
 
 
 def test_a_table_is_filled_and_outputs_keep_their_names(server):
-    row = {"name": "right", "z": [1, 6], "a": [2, 7], "m": [3, 8]}
+    row = {"name": "right", "index": 1, "z": [1, 6], "a": [2, 7], "m": [3, 8]}
     assert server.post("/v1/models/namer:predict", {"instances": [[0, 5]]}) == (200, {"predictions": [row]})
 
 

@@ -82,6 +82,8 @@ def serve(
     max_request_bytes: Annotated[int, _option("The largest request, also once decompressed.", min=1)] = 64 << 20,
     max_queue_size: Annotated[int, _option("The most requests that may wait for a model.", min=1)] = 1024,
     timeout_secs: Annotated[float, _option("The longest wait for a body, and in a queue.", min=0.001)] = 30,
+    verify: Annotated[bool, _option("Compare a GPU or 16-bit engine with its model before serving it.")] = True,
+    force: Annotated[bool, typer.Option("--force", help="Serve a broken model, or an engine that fails.")] = False,
     cache: Annotated[bool, _option("Keep built engines on disk.")] = True,
     cache_dir: Annotated[Path | None, _option("Where; by default ~/.cache/graphkiln/engines.")] = None,
     exit_on_error: Annotated[bool, _option("Stop if a model cannot be loaded at the start.")] = True,

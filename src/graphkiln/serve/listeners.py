@@ -90,7 +90,7 @@ class Listeners:
         return self._frontend.counts
 
     async def rehearse(self, servable: Servable) -> None:
-        """Send blank requests down the whole path, unseen and uncounted, so that no client's is the first on it."""
+        """Send blank requests down the whole path, uncounted, so that no client's is the first on it."""
         stage = Frontend(replace(self._settings, token=None), self._frontend.core)
         stage.adopt(Catalog({servable.name: Entry({servable.version: servable})}))
         server = HttpServer(stage, kserve_http.ROUTES)

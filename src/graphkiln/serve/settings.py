@@ -66,8 +66,12 @@ class Settings:
     max_queue_size: int = 1024
     timeout_secs: float = 30
 
-    # Lifetime
+    # Engines
+    verify: bool = True
+    force: bool = False
     cache_dir: Path | None = None
+
+    # Lifetime
     exit_on_error: bool = True
     strict_readiness: bool = True
     exit_timeout_secs: float = 30

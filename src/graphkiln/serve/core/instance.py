@@ -53,11 +53,16 @@ class Instance:
         _current.steps = steps
         return self.engine.run(inputs)
 
+    @property
+    def may_stall(self) -> bool:
+        """Whether no kernels are compiled for any request, since nothing says what shapes will come."""
+        return self.engine.device != "cpu" and not (self._prepared or self.engine.ranges)
+
     def warm_with(self, inputs: Arrays) -> None:
         """Run a real request, and prepare for others that differ from it only in their number of rows."""
         if self.engine.batchable:
             self._prepare({name: (None, *array.shape[1:]) for name, array in inputs.items()})
-        self.run(inputs, [])
+        self.engine.prepare_for(inputs)
         self._probe = None if self.has_state else inputs
 
     def is_healthy(self) -> bool:

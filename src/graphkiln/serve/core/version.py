@@ -10,14 +10,13 @@ from graphkiln.engine import Engine
 from graphkiln.engine.file import is_engine
 from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, listing
 from graphkiln.formats.source import read_source
-from graphkiln.runtime.devices import has_driver
 from graphkiln.serve.core.catalog import DEFAULT_SIGNATURE, PREDICT, Method, Servable
 from graphkiln.serve.core.instance import Instance
 from graphkiln.serve.core.interface import Interface
 from graphkiln.serve.core.scheduler import Policy, QueueRule, Scheduler
+from graphkiln.serve.core.vetting import uses_gpu, vetted_engine
 from graphkiln.serve.errors import printable
 from graphkiln.serve.files import warmup
-from graphkiln.serve.files.cache import load_engine
 from graphkiln.serve.files.completion import complete
 from graphkiln.serve.files.config import (
     Config,
@@ -98,6 +97,11 @@ class _Loader:
             source.labels,
         )
         self._warm_as_asked(servable, config, instances)
+        if main.may_stall:
+            advice = "Fix them with dims in config.pbtxt or with --shape, or add warm-up requests"
+            log.warning(
+                "The inputs of %s have free sizes, so each new shape will wait for kernels. %s.", source, advice
+            )
         if source.has_changed():
             raise ModelError("Its files changed while they were being read.")
         schedulers = {instance: self._scheduler(instance, config) for instance in dict.fromkeys(instances.values())}
@@ -135,7 +139,7 @@ class _Loader:
                 )
             return Instance(engine, specs, rows)
 
-        return load_engine(self._source.path, options, prepare, self._settings.cache_dir)
+        return vetted_engine(self._source.path, options, self._settings, prepare)
 
     def _other_signatures(self, main_name: str, main: Instance) -> tuple[dict[str, Instance], dict[str, str]]:
         instances, unbuilt = {main_name: main}, {}
@@ -225,6 +229,6 @@ def _load_options(source: Source, settings: Settings) -> dict[str, Any]:
     if not is_engine(source.path):  # A built engine has made these choices already.
         if config.input and not source.is_saved_model:
             options["inputs"] = [entry.name for entry in config.input]
-        if options["device"] == "cuda" or (options["device"] == "auto" and has_driver()):
+        if uses_gpu(options):
             options["precision"] = gpu_precision(config)
     return options | given

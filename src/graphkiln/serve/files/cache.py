@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from graphkiln.engine import Engine
 from graphkiln.engine.file import is_engine
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.formats.locate import locate, model_files
+from graphkiln.runtime.devices import has_driver
 
 T = TypeVar("T")
 
@@ -29,11 +31,15 @@ MAX_CACHE_BYTES = 20 << 30
 _FILE_READING_OPS = (b"InitializeTableFromTextFile", b"ReadFile")
 
 
-def load_engine(path: Path, options: Mapping[str, Any], prepare: Callable[[Engine], T], cache: Path | None) -> T:
+def load_engine(
+    path: Path, options: Mapping[str, Any], prepare: Callable[[Engine], T], cache: Path | None, verifies: bool = False
+) -> T:
     """What `prepare` makes of a model's engine. The engine is built only if `cache` does not hold it."""
+    make = _verified if verifies else graphkiln.load
     if cache is None or is_engine(locate(path)):
-        return prepare(graphkiln.load(path, **options))
-    entry = _entry(cache, path, options)
+        return prepare(make(path, **options))
+    key = {**options, "verifies": verifies, "gpu": has_driver()}
+    entry = _entry(cache, path, key)
     if entry.exists():
         try:
             engine = graphkiln.load(entry, device=options.get("device", "auto"))
@@ -43,11 +49,19 @@ def load_engine(path: Path, options: Mapping[str, Any], prepare: Callable[[Engin
             with suppress(OSError):  # A cache may be mounted read-only.
                 entry.touch()
             return prepare(engine)
-    engine = graphkiln.load(path, **options)
+    engine = make(path, **options)
     prepared = prepare(engine)  # first, so that the kernels that it compiles are kept too
-    if entry == _entry(cache, path, options):  # or the files changed while they were read
+    if entry == _entry(cache, path, key):  # or the files changed while they were read
         _store(engine, entry)
     return prepared
+
+
+def _verified(path: Path, **options: Any) -> Engine:
+    """Whatever is found is in the engine's report, for the server to judge. TensorFlow stays out of its process."""
+    engine = graphkiln.build(path, force=True, reference="graph", **options)
+    assert engine.report
+    engine.record(replace(engine.report, forced=False), engine.calibration)
+    return engine
 
 
 def _entry(cache: Path, path: Path, options: Mapping[str, Any]) -> Path:

@@ -26,7 +26,10 @@ def complete(given: Config, engine: "Engine", default_max_batch_size: int, defau
     tensors += [(entry, engine.outputs[entry.name]) for entry in config.output]
 
     # An absent max_batch_size reads as 0, so it is the dims that tell whether the batch axis was left out.
-    if not config.max_batch_size and engine.batchable and not any(_states_every_axis(*pair) for pair in tensors):
+    may_batch = engine.batchable and all(
+        spec.shape for spec in engine.inputs.values()
+    )  # Of any rank, it may be a scalar.
+    if not config.max_batch_size and may_batch and not any(_states_every_axis(*pair) for pair in tensors):
         config.max_batch_size = default_max_batch_size
     for entry, spec in tensors:
         _complete_type(entry, spec)

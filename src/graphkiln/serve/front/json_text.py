@@ -127,4 +127,6 @@ def json_numbers(array: np.ndarray) -> Any:
         array = array.astype(np.float64 if array.dtype == np.float64 else np.float32, copy=False)
         if not np.isfinite(array).all():  # orjson would write null.
             return orjson.Fragment(json.dumps(array.tolist(), separators=(",", ":")))
-    return np.require(array, requirements=["C", "A"]) if array.ndim else array[()]
+    if array.ndim:
+        return np.require(array, requirements=["C", "A"])
+    return array[()] if array.dtype.kind == "f" else array.item()  # orjson knows only some of NumPy's integer types.
