@@ -1,5 +1,6 @@
 """Export a Keras file as a SavedModel, without running any code that it holds: `keras_export.py FILE FOLDER`."""
 
+import importlib
 import json
 import re
 import sys
@@ -10,37 +11,48 @@ from typing import Any
 
 from graphkiln.errors import ModelError
 from graphkiln.formats.keras import REFUSED
+from graphkiln.formats.keras_safety import ADVICE, check_config, check_weights
 
-_ADVICE = "Export it as a SavedModel from the program that built it."
-_RUN_CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
+_ARCHIVED_WEIGHTS = "model.weights.h5"
 
 
 def export(path: Path, folder: Path) -> None:
     archived = zipfile.is_zipfile(path)
-    _refuse_code(_archived_config(path) if archived else _hdf5_config(path))
-    import keras
+    config, version = _read_archive(path) if archived else _read_hdf5(path)
+    check_config(config)
+    keras = _keras_that_wrote(version)
     import tensorflow as tf
 
     with TemporaryDirectory() as scratch:
         link = Path(scratch, "model.keras" if archived else "model.h5")  # Keras goes by the name
         link.symlink_to(path.resolve())
-        model = keras.saving.load_model(link, compile=False, safe_mode=True)
+        model = keras.models.load_model(str(link), compile=False, safe_mode=True)
     if not getattr(model, "inputs", None):
-        raise ModelError(f"it does not state its inputs. {_ADVICE}")
+        raise ModelError(f"it does not state its inputs. {ADVICE}")
 
     def serve(*tensors: Any) -> dict[str, Any]:
-        given = keras.tree.pack_sequence_as(model.input, tensors) if len(tensors) > 1 else tensors[0]
+        given = tf.nest.pack_sequence_as(model.input, tensors) if len(tensors) > 1 else tensors[0]
         results = model(given, training=False)
-        if isinstance(results, dict) and not any(map(keras.tree.is_nested, results.values())):
+        if isinstance(results, dict) and not any(map(tf.nest.is_nested, results.values())):
             return results
         names = getattr(model, "output_names", None) or [model.layers[-1].name]
-        return dict(zip(_distinct(names), keras.tree.flatten(results), strict=True))
+        return dict(zip(_distinct(names), tf.nest.flatten(results), strict=True))
 
     archive = keras.export.ExportArchive()
     archive.track(model)
     specs = [tf.TensorSpec(each.shape, each.dtype, name) for each, name in _named_inputs(model)]
     archive.add_endpoint("serving_default", serve, input_signature=specs)
-    archive.write_out(str(folder), verbose=False)
+    archive.write_out(str(folder))
+
+
+def _keras_that_wrote(version: str) -> Any:
+    """Keras 3 cannot read most files of Keras 2, and gives other answers for some: it redefined `hard_sigmoid`."""
+    if not version.startswith(("0.", "1.", "2.")):
+        return importlib.import_module("keras")
+    try:
+        return importlib.import_module("tf_keras")
+    except ModuleNotFoundError:
+        raise ModelError(f"Keras {version} wrote it. Add that with: pip install 'graphkiln[tensorflow]'.") from None
 
 
 def _named_inputs(model: Any) -> list[tuple[Any, str]]:
@@ -55,35 +67,26 @@ def _distinct(names: list[str]) -> list[str]:
     return [f"{name}_{earlier}" if (earlier := names[:at].count(name)) else name for at, name in enumerate(names)]
 
 
-def _archived_config(path: Path) -> Any:
+def _read_archive(path: Path) -> tuple[Any, str]:
+    """The model's layers, and the version of Keras that wrote them."""
+    import h5py
+
     with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read("config.json"))
+        if _ARCHIVED_WEIGHTS in archive.namelist():
+            with archive.open(_ARCHIVED_WEIGHTS) as member, h5py.File(member, "r") as file:
+                check_weights(file)
+        return json.loads(archive.read("config.json")), json.loads(archive.read("metadata.json"))["keras_version"]
 
 
-def _hdf5_config(path: Path) -> Any:
+def _read_hdf5(path: Path) -> tuple[Any, str]:
     import h5py
 
     with h5py.File(path, "r") as file:
         if "model_config" not in file.attrs:
             raise ModelError("it holds weights but no model. Save it with model.save, not model.save_weights.")
-        return json.loads(file.attrs["model_config"])
-
-
-def _refuse_code(config: Any) -> None:
-    """Keras's safe mode refuses these too. Here it is said in our user's terms, and holds for every release."""
-    pending = [config]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, list):
-            pending += item
-        elif isinstance(item, dict):
-            kind, module = str(item.get("class_name")), str(item.get("module") or "keras")
-            if kind in _RUN_CODE:
-                raise ModelError(f"its {kind} layer holds code, and graphkiln runs no code from a model. {_ADVICE}")
-            if "class_name" in item and module.split(".")[0] not in ("keras", "builtins"):
-                raise ModelError(f"it needs {kind} from the Python module {module!r}, which is not Keras's. {_ADVICE}")
-            # How a model was trained is not loaded, so a loss of the user's own does no harm.
-            pending += (value for key, value in item.items() if key != "compile_config")
+        check_weights(file)
+        version = file.attrs.get("keras_version", "2.0")
+        return json.loads(file.attrs["model_config"]), version.decode() if isinstance(version, bytes) else version
 
 
 def main() -> None:
@@ -93,10 +96,10 @@ def main() -> None:
         print(f"\n{error}")
         sys.exit(REFUSED)
     except Exception as error:  # Keras raises every kind for a file that it cannot read
-        while isinstance(error.__context__, Exception) and "could not be deserialized" in str(error):
+        while isinstance(error.__context__, Exception) and re.search("deserializ(ed|ing)", str(error)):
             error = error.__context__
         reason = re.split(r"\.\s", " ".join(str(error).split()))[0][:300]
-        print(f"\nKeras says: {reason.rstrip('.')}. {_ADVICE}")
+        print(f"\nKeras says: {reason.rstrip('.')}. {ADVICE}")
         sys.exit(REFUSED)
 
 
