@@ -124,7 +124,7 @@ def test_an_unknown_name(refusal, command, model, options, cause):
         ({"picture": PICTURE.astype(np.int32)}, ["'picture'", "int32", "float32"]),
         ({"picture": np.array([b"a.jpg"])}, ["'picture'", "string", "float32"]),
         ({"picture": PICTURE[:, :5]}, ["'picture'", "5, 8]", "[?, 8, 8]"]),
-        ({"picture": PICTURE[None]}, ["'picture'", "1, 1, 8, 8]", "[?, 8, 8]"]),
+        ({"picture": PICTURE[0, 0]}, ["'picture'", "8]", "[?, 8, 8]"]),
     ],
     ids=["name", "type", "strings", "size", "rank"],
 )

@@ -64,7 +64,7 @@ def test_each_host_op_has_its_reason_even_in_a_loop(capsys, tmp_path):
     [(where, why)] = [reason for node, reason in found.items() if node.endswith("/decode")]
     assert (where, found["mean"][0]) == ("host", "cpu")
     assert "--inputs" in why
-    assert re.search(r"In its body:\n.*/decode'", text, re.DOTALL)
+    assert re.search(r"In each round:\n.*/decode'", text, re.DOTALL)
 
 
 def test_a_checkpoint_shows_its_changes_or_what_to_choose(capsys, tmp_path):

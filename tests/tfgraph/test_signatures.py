@@ -116,6 +116,14 @@ def test_outputs_keep_their_names_and_order_in_every_process(tmp_path):
     assert_same(chosen["z"], X * 2)
 
 
+def test_a_module_with_no_signature_is_not_guessed_at(tmp_path):
+    model = tf.Module()
+    model.factor = tf.Variable(2.0)
+    tf.saved_model.save(model, str(tmp_path))
+    with pytest.raises(ModelError, match=r"has no signature.*signatures="):
+        graphkiln.load(tmp_path)
+
+
 def test_a_sparse_input_goes_as_its_parts(tmp_path):
     with session() as opened:
         x = v1.sparse_placeholder(tf.float32)

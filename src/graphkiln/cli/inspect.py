@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 CANNOT_CONVERT = 1
 
 _MOST_OPS = 6
+_BODIES = {"then_branch": "If true", "else_branch": "If false", "advance": "To count its rounds"}
 
 
 @takes_model_options
@@ -63,7 +64,7 @@ def _plan_lines(steps: "list[Step]", margin: str) -> Iterator[str]:
         for reason in step.reasons:
             yield f"{margin}   {listing(reason.nodes, 3)}: {reason.why}."
         for name, body in step.bodies.items():
-            yield f"{margin}   In its {name.replace('_', ' ')}:"
+            yield f"{margin}   {_BODIES.get(name, 'In each round')}:"
             yield from _plan_lines(body, margin + "     ")
 
 

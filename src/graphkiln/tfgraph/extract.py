@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from graphkiln.errors import InputError, ModelError, counted, listing
+from graphkiln.errors import InputError, ModelError, UnsupportedError, counted, listing
 from graphkiln.formats.source import Source
 from graphkiln.tfgraph import endpoints, tensorrt, training
 from graphkiln.tfgraph.endpoints import Endpoints
@@ -13,6 +13,8 @@ from graphkiln.tfgraph.likely import likely_outputs
 from graphkiln.tfgraph.resources import with_resources
 from graphkiln.tfgraph.restore import AVERAGE_SUFFIX, Averages
 from graphkiln.tfgraph.specs import stated_spec
+
+_SAVER_INPUT = "saver_filename"  # in every SavedModel of TensorFlow 2's kind
 
 
 def extract(
@@ -48,6 +50,11 @@ def _endpoints(
     offered = endpoints.signature_names(source.meta_graph)
     if signature is not None or endpoints.default_signature(source.meta_graph) or (offered and not by_node):
         offered_inputs, offered_outputs = endpoints.of_signature(graph, source.meta_graph, signature)
+    elif not outputs and _SAVER_INPUT in graph.definitions:
+        raise UnsupportedError(
+            "The SavedModel has no signature, so only TensorFlow's Python can call it. Load it there, and save it "
+            "again with tf.saved_model.save(model, folder, signatures=...)."
+        )
     feeds = endpoints.chosen(graph, offered_inputs, inputs or list(offered_inputs), fed=True)
     names = outputs or list(offered_outputs) or likely_outputs(graph)
     return feeds, endpoints.chosen(graph, offered_outputs, names, fed=False)
