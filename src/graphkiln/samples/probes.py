@@ -23,6 +23,7 @@ from graphkiln.signature import STRING, ShapeRange, TensorSpec
 Shapes = dict[str, tuple[int, ...]]
 
 _FREE_SIZES = (64, 224, 32, 28, 3, 1)
+_STEPS = 100  # where the first dimension is time
 _WORDS = b"the a good bad film not very and 1 2 3 is was it great poor".split()
 _SAMPLE_RATE = 16_000
 
@@ -47,8 +48,10 @@ RARE_SPANS = (Span(-1e4, 0, 10), Span(0, 1e4, 1000), Span(-1e9, 1e9, 10), Span(0
 def likely_shapes(model: Model, ranges: Mapping[str, ShapeRange]) -> Iterator[Shapes]:
     """Shapes to try, with a batch of one if that is free. A model often takes only some sizes, and does not say."""
     seen, width = [], _first_width(model)
-    # The last try is for a first dimension that is time.
-    for number, (first, size) in enumerate([*((1, size) for size in _FREE_SIZES), (1, width), (_FREE_SIZES[1], width)]):
+    tries = [(1, size) for size in (*_FREE_SIZES, width)]
+    if all(len(spec.shape or ()) < 3 for spec in model.signature.inputs.values()):
+        tries.append((_STEPS, width))
+    for number, (first, size) in enumerate(tries):
         for guess in ((first, size, size, None), (first, size), (), (first,)):
             shapes = {}
             for name, spec in model.signature.inputs.items():

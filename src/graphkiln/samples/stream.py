@@ -96,11 +96,11 @@ def with_rows(specs: Mapping[str, TensorSpec], call: Arrays, rows: Iterable[int]
 
 
 def _pieces(given: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Iterator[Mapping[str, Any]]:
-    """Several calls, where the arrays have one axis more than the model takes, or more rows than its fixed batch."""
+    """Several calls, for a model with no free batch: the arrays have one axis more than it takes, or more rows."""
     stacks = {}
     for name, value in given.items():
         spec = specs.get(name)
-        if spec is None or spec.shape is None:
+        if spec is None or spec.shape is None or spec.shape[:1] == (None,):
             continue
         array = value if isinstance(value, np.ndarray) else _shaped(value, spec)
         if not array.size or not array.ndim or spec.admits(array.shape):

@@ -1,6 +1,7 @@
 """Choose the plans that a build will try, and what they are judged on."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +29,8 @@ FEWEST_FOR_AUTO = 2 * FEWEST_TO_AGREE
 
 _MOST_RANKING_SAMPLES = 32
 _MOST_RANKING_BYTES = 5_000_000
+
+log = logging.getLogger(__name__)
 
 
 class Choice:
@@ -112,6 +115,7 @@ class Choice:
         """On the CPU."""
         subject = Subject(self.applied(scheme), self._reference.subject.ranges)
         verdict = trials.judge(subject, scheme.precision, str(scheme))
+        log.info("%s: %s", scheme, f"fails on {verdict.failures[0]}" if verdict.failures else "passes")
         return bool(verdict.measures) and not verdict.failures
 
     def _named(self, precision: str) -> Scheme:
@@ -131,8 +135,13 @@ class Choice:
         return self._search(scheme).with_best_calibrator(scheme)
 
     def _searched(self, trials: Trials, stored: Scheme | None) -> Iterator[Scheme]:
+        def passes(scheme: Scheme) -> bool:
+            """Of many plans, one may pass on the held-out half by luck. So it must pass on the other half too."""
+            is_split = self._calibrates and scheme.precision in EIGHT_BIT
+            return self.passes(scheme, trials) and (not is_split or self.passes(scheme, self._other_half))
+
         def found(scheme: Scheme) -> Scheme | None:
-            passing = self._search(scheme).first_that_passes(scheme, lambda each: self.passes(each, trials))
+            passing = self._search(scheme).first_that_passes(scheme, passes)
             if passing is None:
                 self.rejected.append(Candidate(scheme.precision, "fails, even with half of its layers moved up"))
             return passing
@@ -169,6 +178,12 @@ class Choice:
 
     def _search(self, scheme: Scheme) -> Search:
         return self._search_in_8_bits if scheme.precision in EIGHT_BIT else self._search_in_floats
+
+    @cached_property
+    def _other_half(self) -> Trials:
+        subject, wishes = self._reference.subject, self._wishes
+        batches = wishes.samples.batches(batch_sizes(subject), "calibration") if wishes.samples else ()
+        return Trials(Reference(subject), batches, wishes.thresholds, on_probes=False, labels=wishes.labels)
 
     @cached_property
     def _search_in_8_bits(self) -> Search:

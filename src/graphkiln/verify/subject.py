@@ -9,8 +9,8 @@ from onnx_ir import Value
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.ir import Model
-from graphkiln.ir.effects import has_effect, only_checks
-from graphkiln.ir.lineage import downstream, upstream
+from graphkiln.ir.effects import STATEFUL_IN_TENSORFLOW, has_effect, only_checks
+from graphkiln.ir.lineage import downstream, upstream, with_bodies
 from graphkiln.ir.replay import cut
 from graphkiln.ir.values import dtype_of, is_float
 from graphkiln.runtime.executor import Executor
@@ -19,7 +19,7 @@ from graphkiln.samples.probes import USUAL_SPANS, Shapes, Span, likely_shapes, m
 from graphkiln.samples.stream import row_inputs, with_rows
 from graphkiln.signature import ShapeRange
 
-_RANDOM = ("Multinomial", "Random", "TruncatedNormal")
+_RANDOM = ("Multinomial", "Random", "TruncatedNormal", STATEFUL_IN_TENSORFLOW)
 
 
 class Subject:
@@ -37,9 +37,11 @@ class Subject:
     def is_stateful(self) -> bool:
         return any(has_effect(node) and not only_checks(node) for node in self.graph)
 
-    @property
-    def is_random(self) -> bool:
-        return any(node.op_type.startswith(_RANDOM) for node in self.graph.all_nodes()) or self.is_stateful
+    @cached_property
+    def random(self) -> set[Value]:
+        """The values that may differ between two calls with the same inputs."""
+        drawing = (node for node in self.graph if any(each.op_type.startswith(_RANDOM) for each in with_bodies(node)))
+        return downstream(self.graph, (value for node in drawing for value in node.outputs))
 
     def run(self, inputs: Arrays) -> Arrays:
         self._executor = self._executor or Executor(self.graph, None)
@@ -64,13 +66,16 @@ class Subject:
         return [value for value in values if is_float(value) or dtype_of(value).kind in "biu"]
 
     def runnable_shapes(self) -> Iterator[Shapes]:
-        if not may_never_end(self.model):
-            for shapes in likely_shapes(self.model, self.ranges):
+        """Each differs from those before it in more than its batch."""
+        found = []
+        for shapes in () if may_never_end(self.model) else likely_shapes(self.model, self.ranges):
+            if (rows := [shape[1:] for shape in shapes.values()]) not in found:
                 try:
                     self.run(probe(self.model, shapes, USUAL_SPANS[1], 0))
                 except InputError as error:
                     self.why_no_probes = self.why_no_probes or f"it refuses them ({str(error)[:200].rstrip('.')})"
                 else:
+                    found.append(rows)
                     yield shapes
 
     @cached_property

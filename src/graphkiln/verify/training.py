@@ -6,7 +6,8 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from graphkiln.errors import InputError, counted
-from graphkiln.ir.lineage import result_of
+from graphkiln.ir import groups
+from graphkiln.ir.lineage import result_of, upstream
 from graphkiln.ir.values import operands, origin
 from graphkiln.samples import Arrays
 from graphkiln.verify.findings import Finding
@@ -15,7 +16,7 @@ from graphkiln.verify.subject import Subject, as_floats
 EXPORT_FOR_INFERENCE = "Export the model with training=False, or give graphkiln its checkpoint, which it converts."
 
 _THRESHOLDS = ("Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_CARRYING = ("Add", "Cast", "Div", "Expand", "Mul", "Reshape", "Sub")
+_CARRYING = ("Add", "Cast", "Div", "Expand", "Mul", "Reshape", "Sub", "Transpose")
 _ROUNDING = 1e-3  # of the largest element
 
 
@@ -51,10 +52,10 @@ def row_findings(subject: Subject, first: Arrays, second: Arrays) -> list[Findin
     """Two batches of one size, which have only their first row in common."""
     size = max((len(array) for array in first.values() if array.ndim), default=0)
     try:
-        before, again, after = map(subject.run, (first, first, second))
+        before, after = map(subject.run, (first, second))
     except InputError:
         return []
-    steady = [name for name in before if not _moved(before[name], again[name], size)]
+    steady = [name for name in before if subject.outputs[name] not in subject.random]
     changes = {name: change for name in steady if (change := _moved(before[name], after[name], size))}
     if not changes:
         return []
@@ -62,6 +63,9 @@ def row_findings(subject: Subject, first: Arrays, second: Arrays) -> list[Findin
     values: Sequence[Value] = subject.numbers_behind([subject.outputs[name]])
     one, other = map(subject.tap(values), (first, second))
     value = next((value for value in values if _moved(one[value], other[value], size)), subject.outputs[name])
+    # What spoils a row is often a statistic of the whole batch, and that is the node to name.
+    earlier = (node.outputs[0] for node in upstream(subject.graph, [value]) if node.op_type in groups.REDUCTIONS)
+    value = next((each for each in earlier if each in one and one[each].shape[:1] != (size,)), value)
     evidence = (
         f"A row of {name!r} moves by {change:.1%} of its largest value when only the other rows of the batch change. "
         "The change starts in this node."

@@ -60,7 +60,7 @@ class Trials:
                 if self.on_probes:
                     continue
                 raise
-            if number < 3 and reference.subject.is_random:
+            if number < 3 and reference.subject.random:
                 again = reference.run(batch.inputs)
                 moved = (name for name in answers if not are_alike(again[name], answers[name], 1e-3))
                 self.random += [name for name in moved if name not in self.random]
