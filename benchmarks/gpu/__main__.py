@@ -82,7 +82,7 @@ def time_ours(case, reference, precision, folder, show_kernels):
     built = time.perf_counter() - start
     error = check("graphkiln", case, engine.run(inputs).values(), reference, precision)
     [runner] = engine.executor.runners
-    device_ms = median_ms(runner.program(runner.padded(list(inputs.values()))[0]).replay, torch.cuda.synchronize)
+    device_ms = median_ms(runner.program_for(list(inputs.values()))[0].replay, torch.cuda.synchronize)
     if show_kernels:
         print(measure(engine, inputs, 0.2))
     return device_ms, error, built

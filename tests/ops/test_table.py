@@ -2,7 +2,7 @@ import pytest
 
 from tests.ops import record, table
 from tests.support.answers import assert_same
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, LIBRARY_DEVICES
 
 
 def pytest_generate_tests(metafunc):
@@ -16,8 +16,10 @@ def recording(name, pytestconfig):
     return record.read(recorded)[name] if recorded else table.record(name)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_answers_are_tensorflows(recording, device, tmp_path):
+@pytest.mark.parametrize("device", [*DEVICES, *LIBRARY_DEVICES])
+def test_answers_are_tensorflows(recording, device, tmp_path, monkeypatch):
+    # Or the plan would keep these small cases off the GPU wherever they have a step on the host.
+    monkeypatch.setattr("graphkiln.runtime.placement._Surveyor._is_heavy", lambda self, node: True)
     # The CUDA back end fixes every shape itself, so one form of the graph is enough for it.
     forms = [recording.free, recording.fixed] if recording.free else [recording.fixed]
     for traced in forms if device == "cpu" else forms[:1]:

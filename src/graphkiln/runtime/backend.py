@@ -1,6 +1,8 @@
 """What the executor asks of a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +10,18 @@ from onnx_ir import Graph, Node
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 """Runs one segment, from any thread. It leaves its inputs alone, and the caller owns its outputs."""
+
+is_preparing = ContextVar("is_preparing", default=False)
+
+
+@contextmanager
+def preparing() -> Iterator[None]:
+    """Within this, a call with a new shape waits for that shape's own kernels, even if its engine is in service."""
+    token = is_preparing.set(True)
+    try:
+        yield
+    finally:
+        is_preparing.reset(token)
 
 
 class Accelerator(Protocol):

@@ -10,16 +10,17 @@ from graphkiln.errors import DeviceError, InputError, listing
 if TYPE_CHECKING:
     from graphkiln.runtime.cuda.backend import CudaBackend
 
-DEVICES = ("auto", "cpu", "cuda")
-INTERPRETER = "interpreter"
-"""The CUDA back end with its kernels interpreted on the CPU. It is slow, and is there for tests."""
+DEVICES = ("auto", "cpu", "cuda", "cuda-library")
+"""The last uses none of our kernels, as on a card that is too old for them."""
+INTERPRETERS = ("interpreter", "interpreter-library")
+"""The last two, with the CPU standing in for a GPU. They are slow, and are there for tests."""
 
 log = logging.getLogger(__name__)
 
 
 def open_accelerator(device: str, precision: str) -> "CudaBackend | None":
     """None stands for the CPU."""
-    if device not in (*DEVICES, INTERPRETER):
+    if device not in (*DEVICES, *INTERPRETERS):
         raise InputError(f"Unknown device {device!r}. Choose from {listing(DEVICES)}.")
     if device == "cpu" or (device == "auto" and not has_driver()):
         return None
@@ -41,10 +42,10 @@ def has_driver() -> bool:
 
 
 def _open_cuda(device: str, precision: str) -> "CudaBackend":
-    if device != INTERPRETER and not has_driver():
+    if device not in INTERPRETERS and not has_driver():
         raise DeviceError("No NVIDIA GPU was found. Check that `nvidia-smi` lists one, or use the device 'cpu'.")
     if not all(importlib.util.find_spec(name) for name in ("cuda", "joblib", "torch", "triton")):
         raise DeviceError("The GPU engine is not installed. Add it with: pip install 'graphkiln[gpu]'")
     from graphkiln.runtime.cuda.backend import CudaBackend
 
-    return CudaBackend(precision, interpreted=device == INTERPRETER)
+    return CudaBackend(precision, interpreted=device in INTERPRETERS, own_kernels=not device.endswith("-library"))

@@ -1,64 +1,81 @@
-"""The CUDA back end, as the executor sees it."""
+"""The CUDA back end, as the executor and the engine see it."""
 
-from collections.abc import Sequence
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx_ir import Graph, Node
 
-from graphkiln.ir.replay import Known
 from graphkiln.runtime.backend import Runner
 from graphkiln.runtime.cuda.device.interface import Device
-from graphkiln.runtime.cuda.fusion import Fused, fuse
-from graphkiln.runtime.cuda.kernels.checks import number_checks
-from graphkiln.runtime.cuda.memory import Memory
 from graphkiln.runtime.cuda.profile import KernelTime, kernel_time
-from graphkiln.runtime.cuda.program import Program
-from graphkiln.runtime.cuda.rules import specialise
 from graphkiln.runtime.cuda.runner import CudaRunner
 from graphkiln.runtime.cuda.store import Store
 from graphkiln.runtime.cuda.support import objection
-from graphkiln.runtime.cuda.tuning import Tuner
+from graphkiln.runtime.cuda.workshop import Workshop
+
+_CARD = "card"
+
+log = logging.getLogger(__name__)
 
 
 class CudaBackend:
-    def __init__(self, precision: str, *, interpreted: bool) -> None:
-        self.store = Store()
-        self.device = _open_device(self.store, precision, interpreted)
+    def __init__(self, precision: str, *, interpreted: bool, own_kernels: bool) -> None:
+        self._store = Store()
+        self.device = _open_device(self._store, precision, interpreted, own_kernels)
         self.name, self.uses_tf32 = self.device.name, self.device.target.tf32
-        self._memory = Memory(self.device)
-        self.tuner = Tuner(self.device, self._memory, self.store)
+        self.workshop = Workshop(self.device, self._store)
+        self._runners: weakref.WeakSet[CudaRunner] = weakref.WeakSet()
 
     def objection(self, node: Node) -> str | None:
         return objection(node, self.device.target)
 
     def runner(self, graph: Graph) -> CudaRunner:
-        return CudaRunner(graph, self._program)
+        self._runners.add(runner := CudaRunner(graph, self.workshop))
+        return runner
+
+    def prepare(self, batch: int) -> None:
+        """The segments that need no real input to know their shapes."""
+        for runner in list(self._runners):
+            runner.prepare(batch)
+
+    def enter_service(self) -> None:
+        """From now on, no call waits for the compiler or the tuner."""
+        self.workshop.is_in_service = True
+
+    def adopt(self, kernels: Mapping[str, bytes]) -> None:
+        """Take what `kernels` gave when an engine was saved."""
+        self._store.adopt(kernels)
+        if kernels:
+            self.enter_service()
+        if (card := kernels.get(_CARD)) and card.decode() != self.device.target.name:
+            log.warning("The engine was tuned on %s, so it is tuned again for %s.", card.decode(), self.device.target.name)
+
+    def kernels(self) -> dict[str, bytes]:
+        """The compiled kernels in use, and the tuner's choices."""
+        in_use = self._store.in_use()
+        return in_use and in_use | {_CARD: self.device.target.name.encode()}
 
     def profile(self, runner: Runner, arrays: Sequence[np.ndarray]) -> tuple[float, list[KernelTime]] | None:
         """The milliseconds on the device, and each kernel's. None if the runner takes these arrays elsewhere."""
-        if not isinstance(runner, CudaRunner) or not (program := runner.program(known := runner.padded(arrays)[0])):
+        if not isinstance(runner, CudaRunner):
             return None
-        fused, kernels = self.fused(runner.graph, known), []
-        for group, tactic in zip(fused.groups, self.tuner.choose(fused), strict=True):
-            [seconds] = self.tuner.seconds_alone(group, [tactic])
+        program, known = runner.program_for(arrays)
+        if program is None:
+            return None
+        tuner, fused, kernels = self.workshop.tuner, self.workshop.fused(runner.graph, known), []
+        for group, tactic in zip(fused.groups, tuner.choose(fused), strict=True):
+            [seconds] = tuner.seconds_alone(group, [tactic])
             kernels.append(kernel_time(group, tactic.name, seconds, self.device.target))
-        return self.tuner.seconds(program.replay) * 1000, kernels
-
-    def fused(self, graph: Graph, known: Sequence[Known]) -> Fused:
-        fused = fuse(specialise(graph, known, self.device.target))
-        number_checks(fused.groups)
-        return fused
-
-    def _program(self, graph: Graph, known: Sequence[Known]) -> Program:
-        fused = self.fused(graph, known)
-        return Program(fused, self.tuner.choose(fused), self.device, self._memory)
+        return tuner.seconds(program.replay) * 1000, kernels
 
 
-def _open_device(store: Store, precision: str, interpreted: bool) -> Device:
+def _open_device(store: Store, precision: str, interpreted: bool, own_kernels: bool) -> Device:
     if interpreted:
         from graphkiln.runtime.cuda.device.interpreter import Interpreter
 
-        return Interpreter()
+        return Interpreter(own_kernels=own_kernels)
     from graphkiln.runtime.cuda.device.gpu import Gpu
 
-    return Gpu(store, tf32=precision != "fp32")
+    return Gpu(store, tf32=precision != "fp32", own_kernels=own_kernels)

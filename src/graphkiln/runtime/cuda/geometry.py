@@ -34,6 +34,22 @@ def reduced_axes(node: Node) -> set[int]:
     return {axis % len(shape) for axis in axes or () if shape[axis] > 1}
 
 
+def pads_before(node: Node) -> list[int]:
+    """For each axis of a Pad."""
+    rank = len(fixed_shape(node.outputs[0]))
+    pairs = zip(fixed_operand(node, 3) or range(rank), fixed_operand(node, 1) or [], strict=False)
+    before = {axis % rank: pad for axis, pad in pairs}
+    return [before.get(axis, 0) for axis in range(rank)]
+
+
+def symmetric_scale(node: Node) -> np.ndarray | None:
+    """The scale of a QuantizeLinear or DequantizeLinear, if it is of the kind that tensor cores take."""
+    scale, zero = constant_of(node.inputs[1]), constant_of(optional_operand(node, 2))
+    if scale is None or zero is None or scale.dtype != np.float32 or zero.dtype.name not in ("int8", "float8_e4m3fn"):
+        return None
+    return scale if (scale > 0).all() and not zero.astype(np.float32).any() else None
+
+
 def picked_ranges(node: Node) -> list[dict[int, range]]:
     """For each output of a Slice or a Split: the indices that it picks, on each axis that it does not keep whole."""
     shape, results = fixed_shape(operands(node)[0]), [fixed_shape(value) for value in node.outputs]

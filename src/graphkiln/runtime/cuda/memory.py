@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, threading.Lock()
         self._arena = device.allocate(0)
-        self._by_digest: weakref.WeakValueDictionary[bytes, torch.Tensor] = weakref.WeakValueDictionary()
-        self._by_buffer: weakref.WeakKeyDictionary[Buffer, torch.Tensor] = weakref.WeakKeyDictionary()
+        self._blocks: weakref.WeakValueDictionary[bytes, torch.Tensor] = weakref.WeakValueDictionary()
+        self._digests: dict[Hashable, bytes] = {}
 
     def arena(self, nbytes: int) -> torch.Tensor:
         """When it must grow, the programs that have the smaller one keep it."""
@@ -38,9 +38,16 @@ class Memory:
             return {buffer: self._uploaded(buffer) for buffer in buffers}
 
     def _uploaded(self, buffer: Buffer) -> torch.Tensor:
-        if buffer not in self._by_buffer:
-            content = np.ascontiguousarray(buffer.content).reshape(-1).view(np.uint8)
-            digest = hashlib.sha256(content.data).digest()
-            block = self._by_digest.get(digest)
-            self._by_buffer[buffer] = self._by_digest[digest] = self._device.upload(content) if block is None else block
-        return self._by_buffer[buffer]
+        """An array that lives on in the graph is known by its address, which spares reading it again."""
+        array = owner = np.asarray(buffer.content)
+        place = array.ctypes.data, array.shape, array.strides, array.dtype
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if place in self._digests and (block := self._blocks.get(self._digests[place])) is not None:
+            return block
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._digests[place] = digest = hashlib.sha256(content.data).digest()
+        weakref.finalize(owner, self._digests.pop, place, None)
+        if (block := self._blocks.get(digest)) is None:
+            self._blocks[digest] = block = self._device.upload(content)
+        return block

@@ -1,6 +1,7 @@
 """A segment for one set of shapes: one CUDA graph, and the copies on either side of it."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from graphkiln.runtime.cuda.kernels.checks import checks_of
 from graphkiln.runtime.cuda.kernels.tactic import FAULTS, Tactic
 from graphkiln.runtime.cuda.memory import Memory
 from graphkiln.runtime.cuda.schedule import Schedule
+
+SHARE = 1 << 20
+_COPYING_THREADS = 4
+_COPIERS = ThreadPoolExecutor(_COPYING_THREADS - 1, "graphkiln-copy")
 
 
 class Program:
@@ -32,9 +37,9 @@ class Program:
             for array, (shape, dtype, offset) in zip(arrays, self._inputs, strict=True):
                 place = np.ndarray(shape, dtype, staging, offset)
                 if array.shape == shape:
-                    place[...] = array
+                    _copy(place, array)
                 else:
-                    place[:rows] = array
+                    _copy(place[:rows], array)
                     if self._checks:  # padding must not fail where the real rows pass
                         place[rows:] = array[0]
             faults = np.ndarray(*self._faults[:2], staging, self._faults[2])
@@ -44,4 +49,18 @@ class Program:
                 first = faults.nonzero()[0][0]
                 raise InputError(self._checks[first].message(faults[first]))
             results = (np.ndarray(shape, dtype, staging, offset) for shape, dtype, offset in self._outputs)
-            return [(result if rows is None else result[:rows]).copy() for result in results]
+            return [_copy(np.empty_like(each), each) for each in (r if rows is None else r[:rows] for r in results)]
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """One core copies more slowly than the bus, and for a large batch more slowly than the GPU computes."""
+    count = min(source.nbytes // SHARE, _COPYING_THREADS)
+    if count < 2 or not source.flags.c_contiguous:
+        target[...] = source
+        return target
+    step, flat = -(-source.size // count), (target.reshape(-1), source.reshape(-1))
+    first, *others = ([each[start : start + step] for each in flat] for start in range(0, source.size, step))
+    jobs = [_COPIERS.submit(np.copyto, *pair) for pair in others]
+    np.copyto(*first)
+    wait(jobs)
+    return target

@@ -85,8 +85,6 @@ class Schedule:
             direct = indirect = 0
             for buffer in group.reads:
                 direct |= writers[buffer]
-            if SERIAL and index:
-                direct |= 1 << index - 1
             for earlier in _members(direct):
                 indirect |= ancestors[earlier]
             ancestors.append(direct | indirect)
@@ -119,6 +117,3 @@ def _members(bits: int) -> Iterator[int]:
     while bits:
         yield (bits & -bits).bit_length() - 1
         bits &= bits - 1
-
-
-SERIAL = False

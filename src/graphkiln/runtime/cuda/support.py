@@ -6,9 +6,10 @@ from graphkiln.ir import groups
 from graphkiln.ir.values import dtype_of, operands
 from graphkiln.runtime.cuda.fusion.fuser import FUSED_OPS
 from graphkiln.runtime.cuda.kernels.tactic import Target
-from graphkiln.runtime.cuda.kernels.types import FLOAT8, is_floating
+from graphkiln.runtime.cuda.kernels.types import BFLOAT16, FLOAT8, is_floating
 from graphkiln.runtime.cuda.rules import EXPANDED_OPS
 
+_WHOLE = frozenset({"bool", "int8", "int16", "int32", "int64", "uint8"})
 _MULTIPLIED = frozenset({"bfloat16", "float16", "float32"})
 
 
@@ -19,12 +20,14 @@ def objection(node: Node, target: Target) -> str | None:
         return f"the GPU has no kernel for its {node.op_type}; it costs little if it is near the model's start or end"
     if node.op_type == "MaxPool" and len(node.outputs) > 1:
         return "the GPU's pools do not give the places of their maxima"
-    if odd := sorted(dtype.name for dtype in dtypes if dtype.kind not in "biu" and not is_floating(dtype)):
+    if odd := sorted(dtype.name for dtype in dtypes if dtype.name not in _WHOLE and not is_floating(dtype)):
         return f"the GPU's kernels do not take {odd[0]}"
     if node.op_type in groups.HEAVY and first.name not in _MULTIPLIED:
         return f"the GPU multiplies matrices of float32 and narrower floats, and not of {first.name}"
     if FLOAT8 in dtypes and target.capability < 89:
         return "this GPU has no FP8; build the engine in int8 or fp16"
+    if BFLOAT16 in dtypes and target.capability < 80:
+        return "this GPU has no BF16; build the engine in fp16"
     if node.op_type == "Pow" and not is_floating(first):
         return "the GPU has no kernel for powers of integers"
     return None

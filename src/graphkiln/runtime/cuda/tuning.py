@@ -31,19 +31,20 @@ class Tuner:
 
     def choose(self, fused: Fused) -> list[Tactic]:
         """The tactics come back with their kernels loaded."""
-        options = [tactics_for(group, self._device.target) for group in fused.groups]
-        keys = [self._key(tactics) for tactics in options]
-        key = _digest(keys)
-        if self._device.target.is_interpreted:
-            chosen = [tactics[0] for tactics in options]
-        elif saved := self._store.get(key):
-            chosen = [_named(tactics, name) for tactics, name in zip(options, json.loads(saved), strict=True)]
-        else:
-            chosen = self._refined(fused, self._rivals(fused, options, keys))
-            self._store.put(key, json.dumps([tactic.name for tactic in chosen]).encode())
-        self._loadable(fused.groups, [[tactic] for tactic in chosen])
-        self._store.mark_in_use([key, *(kernel.digest for tactic in chosen for kernel in tactic.kernels)])
-        return chosen
+        options, keys = self._options(fused)
+        if (chosen := self._recalled(options, keys)) is None:
+            if self._device.target.is_interpreted:
+                chosen = [tactics[0] for tactics in options]
+            else:
+                chosen = self._refined(fused, self._rivals(fused, options, keys))
+                self._store.put(_digest(keys), json.dumps([tactic.name for tactic in chosen]).encode())
+        return self._put_to_use(fused, chosen, keys)
+
+    def recall(self, fused: Fused) -> list[Tactic] | None:
+        """As `choose`, if that has been done before."""
+        options, keys = self._options(fused)
+        chosen = self._recalled(options, keys)
+        return None if chosen is None else self._put_to_use(fused, chosen, keys)
 
     def seconds_alone(self, group: Group, tactics: Sequence[Tactic]) -> list[float]:
         """With its operands in the cache, and each launch right after the one before."""
@@ -55,6 +56,21 @@ class Tuner:
             chain: list[Step] = [replace(step, after=[index - 1][:index]) for index, step in enumerate(once * _CHAIN)]
             times.append(self.seconds(self._device.record(chain)) / _CHAIN)
         return times
+
+    def _options(self, fused: Fused) -> tuple[list[list[Tactic]], list[str]]:
+        options = [tactics_for(group, self._device.target) for group in fused.groups]
+        return options, list(map(self._key, options))
+
+    def _recalled(self, options: list[list[Tactic]], keys: list[str]) -> list[Tactic] | None:
+        if not self._device.target.own_kernels:
+            return [tactics[0] for tactics in options]
+        saved = self._store.get(_digest(keys))
+        return list(map(_named, options, json.loads(saved))) if saved else None
+
+    def _put_to_use(self, fused: Fused, chosen: list[Tactic], keys: list[str]) -> list[Tactic]:
+        self._loadable(fused.groups, [[tactic] for tactic in chosen])
+        self._store.mark_in_use([_digest(keys), *(kernel.digest for tactic in chosen for kernel in tactic.kernels)])
+        return chosen
 
     def _key(self, tactics: Sequence[Tactic]) -> str:
         """The first tactic's source and sizes say all there is to say about a group."""

@@ -26,6 +26,8 @@ class View:
     strides: tuple[int, ...]
     """In elements, as is the offset."""
     offset: int = 0
+    scale: float | None = None
+    """For 8-bit levels that are read as the float32 values that they stand for."""
 
     @classmethod
     def allocate(cls, dtype: np.dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> Self:

@@ -33,7 +33,7 @@ class Gpu:
 
     name = "cuda"
 
-    def __init__(self, store: Store, *, tf32: bool) -> None:
+    def __init__(self, store: Store, *, tf32: bool, own_kernels: bool) -> None:
         if not torch.cuda.is_available():
             raise DeviceError("This build of PyTorch cannot use the GPU. Install one for your driver's CUDA version.")
         self._index, self._store = torch.cuda.current_device(), store
@@ -48,6 +48,7 @@ class Gpu:
             bytes_per_second=card.memory_clock_rate * 1e3 * card.memory_bus_width / 4,  # two transfers in a cycle
             tf32=tf32 and capability >= 80,
             overlaps=capability >= 90,
+            own_kernels=own_kernels and capability >= 80,  # for older cards, the language uses no tensor cores
         )
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(self._index))))
         self._enter()
@@ -144,10 +145,10 @@ def _function(kernel: Kernel, binary: Binary) -> Function:
     handle = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), kernel.name.encode()))
     most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cu.cuFuncSetAttribute(handle, most, binary.shared_memory))
-    if CARVEOUT:
-        carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        checked(cu.cuFuncSetAttribute(handle, carveout, 100))
+    # A multiprocessor must drain before it can split its cache another way, so all kernels ask for the same split.
+    carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    checked(cu.cuFuncSetAttribute(handle, carveout, CARVEOUT))
     return Function(handle, binary.shared_memory)
 
 
-CARVEOUT = False
+CARVEOUT = 100

@@ -39,7 +39,6 @@ class Graph:
             for node, step in zip(nodes, steps, strict=True):
                 for earlier in step.after:
                     overlaps = library.target.overlaps and _are_ours(steps[earlier], step)
-                    overlaps = overlaps and EDGES(steps, earlier, step)
                     checked(_add_edges(graph, [nodes[earlier]], [node], [_edge(overlaps)], 1))
             self._executable = checked(cu.cuGraphInstantiate(graph, 0))
         finally:
@@ -104,6 +103,3 @@ def _edge(overlaps: bool) -> Any:
         edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     return edge
-
-
-EDGES = lambda steps, earlier, step: True  # noqa: E731

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from graphkiln.runtime.cuda.device.compiler import Kernel
+from graphkiln.runtime.cuda.kernels.plain_ops import torch_type
 from graphkiln.runtime.cuda.kernels.tactic import Call, Target
-from graphkiln.runtime.cuda.views import View
+from graphkiln.runtime.cuda.views import View, channels_last
 
 Replay = Callable[[], None]
 """Queues recorded work."""
@@ -29,10 +30,13 @@ class Placed:
         return self.block.data_ptr() + self.start + self.view.offset * self.view.dtype.itemsize
 
     def tensor(self) -> torch.Tensor:
-        view = self.view
-        # PyTorch tells a layout by its strides, even those of axes of size 1.
-        inner = max(size * stride for size, stride in ((1, 1), *zip(view.shape, view.strides, strict=True)))
-        strides = [stride if size > 1 else inner for size, stride in zip(view.shape, view.strides, strict=True)]
+        view, rank = self.view, len(self.view.shape)
+        # Libraries tell a layout by all its strides. With an odd one on an axis of size 1, some read it wrongly.
+        is_picture = rank > 2 and view.strides[1] == 1 and not view.is_dense()
+        strides, inner = list(view.strides), 1
+        for axis in reversed(channels_last(rank) if is_picture else range(rank)):
+            strides[axis] = strides[axis] if view.shape[axis] > 1 else inner
+            inner = max(inner, strides[axis] * view.shape[axis])
         elements = self.block.view(torch_type(view.dtype))
         return elements.as_strided(view.shape, strides, self.start // view.dtype.itemsize + view.offset)
 
@@ -68,10 +72,6 @@ class Device(Protocol):
 
     def run(self, replay: Replay, block: torch.Tensor, staging: np.ndarray, up: slice, down: slice) -> None:
         """Copy the bytes `up` to the same place in `block`, replay, copy the bytes `down` back, and wait."""
-
-
-def torch_type(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, dtype.name)
 
 
 def rounded_up(nbytes: int) -> int:

@@ -15,7 +15,11 @@ from graphkiln.runtime.cuda.fusion.placing import NO_GROUP, VIEW_OPS, Places, vi
 from graphkiln.runtime.cuda.geometry import fixed_shape, picked_ranges, reduced_axes
 from graphkiln.runtime.cuda.views import View, channels_last
 
+DOMAIN = "graphkiln.cuda"
+"""That of the ops that only this back end's rules write."""
 GATHERS = ("Gather", "GatherElements", "GatherND")
+ELEMENTWISE = op_groups.ELEMENTWISE | {"DequantizeLinear", "QuantizeLinear"}
+ALWAYS_CACHED = 16 << 20  # bytes
 LONGEST_ROW = 8192
 """The most elements that are reduced within one tile."""
 
@@ -44,7 +48,20 @@ def fuse(graph: Graph) -> Fused:
     for group in reversed(places.groups):
         group.prune(wanted)
         wanted |= group.reads
-    return Fused([group for group in places.groups if group.stores], inputs, outputs)
+    groups = [group for group in places.groups if group.stores]
+    _alternate(groups)
+    return Fused(groups, inputs, outputs)
+
+
+def _alternate(groups: Sequence[Group]) -> None:
+    """A kernel starts where the one before it ended, since that end of a large tensor is still in the cache."""
+    backwards = False
+    for group in groups:
+        if ALTERNATE and group.kind != Kind.REDUCTION and sum(buffer.nbytes for buffer in group.buffers) > ALWAYS_CACHED:
+            group.backwards, backwards = backwards, not backwards
+
+
+ALTERNATE = True
 
 
 def _open_groups(places: Places, values: Sequence[Value]) -> Iterator[int]:
@@ -61,6 +78,8 @@ def _elementwise(places: Places, node: Node) -> None:
     values, shape = operands(node), fixed_shape(node.outputs[0])
     for index in _open_groups(places, values):
         group = places.groups[index]
+        if group.kind == Kind.PRODUCT and _widens_for_a_norm(node):
+            continue
         held = [value for value in values if places.homes.get(value) == index]
         held = held or [value for value in values if value in group.frames][:1]
         frames = [group.frames[value].broadcast(shape, group.frame.width) for value in held]
@@ -77,6 +96,17 @@ def _elementwise(places: Places, node: Node) -> None:
     places.compute(index, node, [frame])
 
 
+def _widens_for_a_norm(node: Node) -> bool:
+    """What lies between a product and a layer norm is best done by the norm: it then reads half the bytes."""
+    value = node.outputs[0]
+    if node.op_type != "Cast" or dtype_of(value).itemsize <= dtype_of(operands(node)[0]).itemsize:
+        return False
+    while len(readers := value.consumers()) == 1 and readers[0].op_type in ELEMENTWISE - {"Cast"}:
+        value = readers[0].outputs[0]
+    last = len(fixed_shape(value)) - 1
+    return any(each.op_type in op_groups.REDUCTIONS and reduced_axes(each) == {last} for each in readers)
+
+
 def _reduction(places: Places, node: Node) -> None:
     x, axes = operands(node)[0], reduced_axes(node)
     for index in _open_groups(places, [x]):
@@ -85,14 +115,15 @@ def _reduction(places: Places, node: Node) -> None:
         if group.kind == Kind.MAP and set(frame.columns) == axes and frame.width <= LONGEST_ROW:
             break
     else:
-        order = places.readable(x).order
+        view = places.readable(x, may_scale=node.op_type in ("ReduceMean", "ReduceSum"))
+        order = view.order
         frame = Frame.of(fixed_shape(x), (a for a in order if a not in axes), (a for a in order if a in axes))
         if order[-1] in axes and frame.width <= LONGEST_ROW:
             index = places.start(Kind.MAP, frame)
             places.load(index, x, frame)
         else:
             index = places.start(Kind.REDUCTION, frame)
-            places.groups[index].indexed[node] = [places.readable(x)]
+            places.groups[index].indexed[node] = [view]
     result = frame.reduced(axes, fixed_shape(node.outputs[0]))
     assert result
     places.compute(index, node, [result])
@@ -130,7 +161,7 @@ def _frames_in_place(places: Places, node: Node) -> list[Frame]:
 
 def _has_more_to_do(part: Value) -> bool:
     """If no part has, they are all windows on one stored tensor."""
-    return any(node.op_type in (*op_groups.ELEMENTWISE, "Concat") for node in part.consumers())
+    return any(node.op_type in (*ELEMENTWISE, "Concat") for node in part.consumers())
 
 
 def _concat(places: Places, node: Node) -> None:
@@ -161,15 +192,18 @@ def _before_cast(places: Places, value: Value) -> Value:
 
 
 def _convolution(places: Places, node: Node) -> None:
-    x, weights = operands(node)
+    x, weights, *second = operands(node)
     shape = fixed_shape(node.outputs[0])
     order = channels_last(len(shape))
     frame = Frame.of(shape, order[:-1], [1])
-    picture = places.view_in(_before_cast(places, x), order, lambda view: view.shape[1] < 8 or view.strides[1] == 1)
+    picture, *others = (
+        places.view_in(_before_cast(places, each), order, lambda view: view.shape[1] < 8 or view.strides[1] == 1)
+        for each in (x, *second)
+    )
     is_depthwise = attributes(node).get("group", 1) > 1 and fixed_shape(weights)[1] == 1
     order = [*order[1:], 0] if is_depthwise else order
     kernel = places.view_in(weights, order, lambda view: view.is_dense(order))
-    _start_indexed(places, node, Kind.MAP if is_depthwise else Kind.PRODUCT, frame, [picture, kernel])
+    _start_indexed(places, node, Kind.MAP if is_depthwise else Kind.PRODUCT, frame, [picture, kernel, *others])
 
 
 def _matmul(places: Places, node: Node) -> None:
@@ -186,7 +220,8 @@ def _attention(places: Places, node: Node) -> None:
 
 
 def _pool_or_pad(places: Places, node: Node) -> None:
-    x, shape = places.readable(operands(node)[0]), fixed_shape(node.outputs[0])
+    x = places.readable(operands(node)[0], may_scale=node.op_type == "AveragePool")
+    shape = fixed_shape(node.outputs[0])
     grown = [axis for axis in range(len(shape)) if shape[axis] > 1 and axis not in x.order]
     order = channels_last(len(shape)) if grown == [1] else x.order if not grown else range(len(shape))
     fill = [places.view(value) for value in operands(node)[2:3]]
@@ -208,7 +243,7 @@ def _gather(places: Places, node: Node) -> None:
 
 
 _HANDLERS = {
-    **dict.fromkeys(op_groups.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(op_groups.REDUCTIONS, _reduction),
     **dict.fromkeys(VIEW_OPS, _view),
     **dict.fromkeys((*op_groups.POOLS, "Pad"), _pool_or_pad),
@@ -216,6 +251,7 @@ _HANDLERS = {
     "Attention": _attention,
     "Concat": _concat,
     "Conv": _convolution,
+    "JoinedConv": _convolution,
     "MatMul": _matmul,
 }
 FUSED_OPS = frozenset(_HANDLERS)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -10,7 +11,7 @@ from graphkiln.ir import groups as op_groups
 from graphkiln.ir.values import attributes, constant_of, dtype_of, is_float, made_by, operands
 from graphkiln.runtime.cuda.fusion.frames import Frame
 from graphkiln.runtime.cuda.fusion.groups import Group, Kind
-from graphkiln.runtime.cuda.geometry import fixed_shape, picked_ranges
+from graphkiln.runtime.cuda.geometry import fixed_shape, picked_ranges, symmetric_scale
 from graphkiln.runtime.cuda.views import View
 
 VIEW_OPS = op_groups.RESHAPES | {"Expand", "Identity", "Slice", "Split", "Transpose"}
@@ -54,7 +55,7 @@ class Places:
         group, array = self.groups[index], constant_of(value)
         if self.homes.get(value) == index or (array is not None and array.size == 1):
             return
-        group.loads[value] = self.readable(value)
+        group.loads[value] = self.readable(value, may_scale=True)
         if group.kind == Kind.MAP and fixed_shape(value) == frame.shape and value not in group.frames:
             group.frames[value] = frame
             self.readers[value].append(index)
@@ -78,8 +79,10 @@ class Places:
         self.store(value, View.allocate(dtype_of(value), fixed_shape(value), self.order(value)))
         return self._views[value]
 
-    def readable(self, value: Value) -> View:
+    def readable(self, value: Value, *, may_scale: bool = False) -> View:
         """As `view`, for a kernel that widens what it loads anyway."""
+        if may_scale and (levels := made_by(value, "DequantizeLinear")):
+            return replace(self.view(operands(levels)[0]), scale=np.asarray(symmetric_scale(levels)).item())
         cast = made_by(value, "Cast")
         if cast and dtype_of(value) == np.float32 and is_float(source := operands(cast)[0]):
             return self.view(source if dtype_of(source).itemsize < 4 else value)

@@ -42,9 +42,10 @@ _TEMPLATES = {
     "Where": "tl.where({0}, {1}, {2})",
 }
 
-_DEFAULTS = {
+DEFAULTS = {
     "Elu": {"alpha": 1.0},
     "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "IsInf": {"detect_negative": 1, "detect_positive": 1},
     "LeakyRelu": {"alpha": 0.01},
     "Selu": {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805},
 }
@@ -55,14 +56,20 @@ _DISCONTINUOUS = frozenset("Ceil Equal Floor Greater GreaterOrEqual IsInf Less L
 Names = Sequence[str | None]
 
 
-def expression(node: Node, names: Names) -> str:
+def is_continuous(node: Node) -> bool:
+    return node.op_type not in _DISCONTINUOUS and (node.op_type != "Cast" or is_floating(dtype_of(node.outputs[0])))
+
+
+def expression(node: Node, names: Names, *, ends_narrow: bool) -> str:
+    """A result that `ends_narrow` loses its last bits when it is stored, so it need not have them."""
     dtype = dtype_of(operands(node)[-1 if node.op_type == "Where" else 0])
-    to_whole = node.op_type == "Cast" and not is_floating(dtype_of(node.outputs[0]))
-    if is_narrow_float(dtype) and (node.op_type in _DISCONTINUOUS or to_whole):
+    if ends_narrow and node.op_type in _QUICK and working_type(dtype) == "tl.float32":
+        return _QUICK[node.op_type](node, names)
+    if is_narrow_float(dtype) and not is_continuous(node):
         names = [widened(stored(str(name), dtype), dtype) for name in names]
     if node.op_type in _SPECIAL:
         return _SPECIAL[node.op_type](node, dtype, names)
-    numbers = {"zero": 0, "one": 1, **_DEFAULTS.get(node.op_type, {}), **attributes(node)}
+    numbers = {"zero": 0, "one": 1, **DEFAULTS.get(node.op_type, {}), **attributes(node)}
     fields = {name: literal(number, dtype) for name, number in numbers.items()} | {"type": working_type(dtype)}
     template = _TEMPLATES[node.op_type]
     if node.op_type in ("Max", "Min", "Sum"):
@@ -91,6 +98,12 @@ def _cast(node: Node, source: np.dtype, names: Names) -> str:
     return widened(stored(str(names[0]), target), target)
 
 
+def _quantize(node: Node, source: np.dtype, names: Names) -> str:
+    """Its scale is 1 by now."""
+    target = dtype_of(node.outputs[0])
+    return f"to_int8({names[0]})" if target == np.int8 else widened(stored(str(names[0]), target), target)
+
+
 def _clip(node: Node, dtype: np.dtype, names: Names) -> str:
     result = str(names[0])
     for template, bound in zip((_MAXIMUM, _MINIMUM), names[1:], strict=False):
@@ -109,8 +122,8 @@ def _mod(node: Node, dtype: np.dtype, names: Names) -> str:
 
 
 def _is_infinite(node: Node, dtype: np.dtype, names: Names) -> str:
-    attrs = attributes(node)
-    signs = [sign for sign, flag in (("", "detect_positive"), ("-", "detect_negative")) if attrs.get(flag, 1)]
+    attrs = DEFAULTS["IsInf"] | attributes(node)
+    signs = [sign for sign, flag in (("", "detect_positive"), ("-", "detect_negative")) if attrs[flag]]
     return " | ".join(f'({names[0]} == float("{sign}inf"))' for sign in signs) or f"{names[0]} < {names[0]}"
 
 
@@ -119,6 +132,16 @@ def _gelu(node: Node, dtype: np.dtype, names: Names) -> str:
     if attributes(node).get("approximate") == "tanh":
         return f"{x} / (1 + tl.exp({x} * (-1.5957691216057308 - 0.07135481627260025 * {x} * {x})))"
     return f"0.5 * {x} * (1 + tl.erf({x} * {literal(0.5**0.5, dtype)}))"
+
+
+def _quick_gelu(node: Node, names: Names) -> str:
+    """The exact form's curve is a fit, within 3e-5."""
+    [x] = names
+    square = f"tl.minimum({x} * {x}, 36.0)"
+    inner = f"0.7975078 + {square} * (0.03700567 - 0.0003515178 * {square})"
+    if attributes(node).get("approximate") == "tanh":
+        inner = f"0.7978846 + 0.03567741 * {x} * {x}"
+    return f"0.5 * {x} + 0.5 * {x} * quick_tanh({x} * ({inner}))"
 
 
 def _shift(node: Node, dtype: np.dtype, names: Names) -> str:
@@ -130,17 +153,23 @@ _SPECIAL: dict[str, Callable[[Node, np.dtype, Names], str]] = {
     "BitShift": _shift,
     "Cast": _cast,
     "Clip": _clip,
+    "DequantizeLinear": lambda node, dtype, names: f"{names[0]}.to(tl.float32) * {names[1]}",
     "Div": lambda node, dtype, names: divide(names[0], names[1], dtype),
     "Gelu": _gelu,
     "IsInf": _is_infinite,
     "Mod": _mod,
     # The language negates by subtracting from zero, which loses the sign of a zero.
     "Neg": lambda node, dtype, names: f"{names[0]} * {literal(-1, dtype)}",
+    "QuantizeLinear": _quantize,
     "Reciprocal": lambda node, dtype, names: divide(literal(1, dtype), names[0], dtype),
     "Sqrt": lambda node, dtype, names: f"tl.{'sqrt' if dtype == np.float64 else 'sqrt_rn'}({names[0]})",
 }
 
-ARITHMETIC_OPS = frozenset(_TEMPLATES.keys() | _SPECIAL.keys())
+_QUICK: dict[str, Callable[[Node, Names], str]] = {
+    "Div": lambda node, names: f"{names[0]} / {names[1]}",
+    "Gelu": _quick_gelu,
+    "Reciprocal": lambda node, names: f"1 / {names[0]}",
+}
 
 _COMBINE = {"ReduceMax": "largest", "ReduceMin": "smallest", "ReduceProd": "product"}
 

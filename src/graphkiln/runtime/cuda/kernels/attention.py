@@ -3,6 +3,8 @@
 import functools
 import math
 
+from onnx_ir import Node
+
 from graphkiln.ir.values import attributes
 from graphkiln.runtime.cuda.fusion import Group
 from graphkiln.runtime.cuda.kernels.code import Code
@@ -17,6 +19,12 @@ _STEPS = {"Add": "{} + {}", "Div": "{} / {}", "Mul": "{} * {}", "Sub": "{} - {}"
 SCORE_OPS = tuple(_STEPS)
 """What may be done to the scores before the softmax."""
 WIDEST_HEAD = 128
+
+
+def score_steps(node: Node) -> list[tuple[str, int, int]]:
+    """Each step's op, the place of the scores among its operands, and their number. The others are the node's masks."""
+    steps = (step.split(":") for step in attributes(node)["steps"].split())
+    return [(op_type, int(place), _STEPS[op_type].count("{}")) for op_type, place in steps]
 
 
 def attention_tactics(group: Group, target: Target) -> list[Tactic]:
@@ -51,8 +59,9 @@ def _calls(group: Group, target: Target, rows: int, keys: int) -> list[Call]:
         return dot(next(factors), next(factors), total, query.dtype, target)
 
     code.write(f"""
-        head = {code.program_id()} // {down}
-        row = ({code.program_id()} % {down} * {rows} + tl.arange(0, {rows}))[:, None]
+        block = {code.in_order(code.program_id(), math.prod(shape[:-2]) * down)}
+        head = block // {down}
+        row = (block % {down} * {rows} + tl.arange(0, {rows}))[:, None]
         m = head * {queries} + row
         n = tl.arange(0, {padded_width})[None, :]
         d = tl.arange(0, {padded_depth})
@@ -73,8 +82,8 @@ def _calls(group: Group, target: Target, rows: int, keys: int) -> list[Call]:
             score = {product("query", "key", (query, key), "None")}
         """)
         loaded = (widened(load(view, ("row", queries), ("j[None, :]", length), True), view.dtype) for view in masks)
-        for op_type, place in (step.split(":") for step in attributes(node)["steps"].split()):
-            names = ["score" if index == int(place) else next(loaded) for index in range(_STEPS[op_type].count("{}"))]
+        for op_type, place, count in score_steps(node):
+            names = ["score" if index == place else next(loaded) for index in range(count)]
             code.write(f"score = {_STEPS[op_type].format(*names)}")
         code.write(f"""
             score = tl.where(j[None, :] < {length}, score, float("-inf"))

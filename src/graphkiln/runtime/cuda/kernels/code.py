@@ -19,8 +19,15 @@ _FUNCTIONS = {
 }
 
 
-def _assembly(instruction: str, constraints: str, result: str, pure: bool = True) -> str:
-    return f'tl.inline_asm_elementwise("{instruction}", "{constraints}", [x], tl.{result}, {pure}, 1)'
+def _assembly(instructions: str, constraints: str, result: str, pure: bool = True) -> str:
+    at_once = constraints.count(",")
+    return f'tl.inline_asm_elementwise("{instructions}", "{constraints}", [x], tl.{result}, {pure}, {at_once})'
+
+
+_FOUR_TO_INT8 = (
+    "{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; "
+    "cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, c; }"
+)
 
 
 # The interpreter has its own.
@@ -29,7 +36,7 @@ _INSTRUCTIONS = {
     "quick_tanh(x)": _assembly("tanh.approx.f32 $0, $1;", "=r,r", "float32"),
     "to_bfloat16(x)": "x.to(tl.bfloat16)",
     "to_float8(x)": "x.to(tl.float8e4nv)",
-    "to_int8(x)": _assembly("cvt.rni.sat.s8.f32 $0, $1;", "=r,r", "int32") + ".to(tl.int8)",
+    "to_int8(x)": _assembly(_FOUR_TO_INT8, "=r,r,r,r,r", "int8"),
     "to_tf32(x)": _assembly("cvt.rna.tf32.f32 $0, $1;", "=r,r", "float32"),
 }
 
@@ -42,6 +49,7 @@ class Code:
         self._arguments: list[View | int] = []
         self._pointers: dict[tuple[object, ...], str] = {}
         self._serial = 0
+        self._backwards = group.backwards
         largest = max(buffer.nbytes for buffer in group.buffers)
         self.is_wide = max(largest, group.frame.height * group.frame.width) > _LARGEST_32_BIT_BUFFER
 
@@ -73,6 +81,15 @@ class Code:
 
     def program_id(self) -> str:
         return "tl.program_id(0).to(tl.int64)" if self.is_wide else "tl.program_id(0)"
+
+    def in_order(self, turn: str, blocks: int) -> str:
+        """The block whose `turn` it is, in the group's direction."""
+        return turn if self._backwards is None else f"tl.abs({turn} - {self.number((blocks - 1) * self._backwards)})"
+
+    def run_of(self, index: str, length: int) -> str:
+        """The `length` numbers in run number `index`. Shown that they are not negative, the compiler divides faster."""
+        index = f"({index})" if self.is_wide else f"(({index}) & {2**31 // length - 1})"
+        return f"({index} * {length} + tl.arange(0, {length}))"
 
     def wait_for_operands(self) -> None:
         """Before this, only constants may be touched."""

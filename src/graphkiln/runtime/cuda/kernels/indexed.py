@@ -7,11 +7,11 @@ from onnx_ir import Node
 
 from graphkiln.ir.values import attributes, dtype_of
 from graphkiln.runtime.cuda.fusion import Frame, Group
-from graphkiln.runtime.cuda.geometry import Window, fixed_operand
+from graphkiln.runtime.cuda.geometry import Window, pads_before
 from graphkiln.runtime.cuda.kernels import arithmetic
 from graphkiln.runtime.cuda.kernels.checks import report
 from graphkiln.runtime.cuda.kernels.code import Code
-from graphkiln.runtime.cuda.kernels.types import literal, widened, working_type
+from graphkiln.runtime.cuda.kernels.types import literal, loaded, widened, working_type
 from graphkiln.runtime.cuda.kernels.tiles import Tile, added, all_of
 from graphkiln.runtime.cuda.views import View
 
@@ -68,10 +68,10 @@ def _slide(code: Code, tile: Tile, frame: Frame, node: Node, x: View, weights: V
     with code.block(f"for tap in {'tl.static_range' if taps <= _MOST_UNROLLED_TAPS else 'range'}({taps}):"):
         offset, inside = window_tap(code, x, window, origin, "tap")
         place = f"{code.pointer(x)} + ({start} + {offset}), {all_of([tile.mask(frame), *inside])}"
-        element = widened(f"tl.load({place}, {literal(fill, dtype)})", x.dtype)
+        element = loaded(f"tl.load({place}, {literal(fill, dtype)})", x) + f".to({working_type(dtype)})"
         if weights:
             place = f"{code.pointer(weights)} + (tap * {frame.shape[1]} + {channel} + {tile.zeros(frame)})"
-            element += " * " + widened(f"tl.load({place}, {tile.mask(frame)}, 0)", weights.dtype)
+            element += " * " + widened(f"tl.load({place}, {tile.mask(frame)}, 0.0)", weights.dtype)
         code.write(f"{total} = ({arithmetic.combined(reduction, total, element)}).to({working_type(dtype)})")
         if counts:
             code.write(f"{count} += ({all_of(inside)}).to({working_type(dtype)})")
@@ -79,19 +79,16 @@ def _slide(code: Code, tile: Tile, frame: Frame, node: Node, x: View, weights: V
 
 
 def _pad(code: Code, tile: Tile, frame: Frame, node: Node, x: View, fill: View | None = None) -> str:
-    rank, pads = len(x.shape), fixed_operand(node, 1) or []
-    axes = fixed_operand(node, 3) or range(rank)
-    before = {axis % rank: pad for axis, pad in zip(axes, pads, strict=False)}
     shift, inside = 0, []
-    for axis, size in enumerate(x.shape):
-        if (pad := before.get(axis, 0)) or frame.shape[axis] > size:
+    for axis, (size, pad) in enumerate(zip(x.shape, pads_before(node), strict=True)):
+        if pad or frame.shape[axis] > size:
             coordinate = code.let(f"{tile.coordinate(frame, axis)} + {tile.zeros(frame)}")
             inside += [f"{coordinate} >= {pad}", f"{coordinate} < {pad + size}"]
             shift += pad * x.strides[axis]
     offset = f"{tile.offset(frame, x.strides)} + {tile.zeros(frame)} - {shift}"
-    other = f"tl.load({code.pointer(fill)})" if fill else "0"
-    loaded = f"tl.load({code.pointer(x)} + ({offset}), {all_of([tile.mask(frame), *inside])}, {other})"
-    return code.let(widened(loaded, x.dtype))
+    other = f"tl.load({code.pointer(fill)})" if fill else literal(0, x.dtype)
+    element = f"tl.load({code.pointer(x)} + ({offset}), {all_of([tile.mask(frame), *inside])}, {other})"
+    return code.let(widened(element, x.dtype))
 
 
 def _gather(code: Code, tile: Tile, group: Group, node: Node, table: View, indices: View) -> str:
@@ -105,8 +102,8 @@ def _gather(code: Code, tile: Tile, group: Group, node: Node, table: View, indic
         offsets.append(f"{index}{'' if code.is_wide else '.to(tl.int32)'} * {table.strides[axis]}")
     valid = code.let(all_of(in_range))
     report(code, tile, group, node, f"{valid} == 0", given if len(lookups) == 1 else "1")
-    loaded = f"tl.load({code.pointer(table)} + ({added(offsets)}), {valid} & {tile.mask(frame)}, 0)"
-    return code.let(widened(loaded, table.dtype))
+    element = f"tl.load({code.pointer(table)} + ({added(offsets)}), {valid} & {tile.mask(frame)}, 0)"
+    return code.let(widened(element, table.dtype))
 
 
 def _lookups(node: Node, table: View, indices: View, shape: tuple[int, ...]) -> tuple[tuple[int, ...], dict[int, View]]:

@@ -26,7 +26,7 @@ def library_tactics(group: Group, target: Target) -> list[Tactic]:
     views, dtype = group.indexed[node], dtype_of(node.outputs[0])
     if problem.operations * (1 if problem.uses_tensor_cores else 50) < SMALLEST_WORTH_TIMING:
         return []
-    if any(view.dtype != dtype or _is_awkward(view) for view in views):
+    if node.op_type == "JoinedConv" or any(view.dtype != dtype or _is_awkward(view) for view in views):
         return []
     return _convolution_tactics(group, target) if node.op_type == "Conv" else _matmul_tactics(group, target)
 
@@ -55,34 +55,42 @@ def _convolution_tactics(group: Group, target: Target) -> list[Tactic]:
 
 
 def _matmul_tactics(group: Group, target: Target) -> list[Tactic]:
-    tactics = [_then_tail("cuBLAS", lambda left, right, result: torch.matmul(left, right, out=result), group, target)]
     left, right = group.indexed[group.nodes[0]]
     height, width = group.frame.height, group.frame.width
-    if len(right.shape) == 2 and (flat := left.reshaped((height, left.shape[-1]))) and (dense := _dense_layer(group)):
-        bias, result = dense
-
-        def with_bias(left: Any, right: Any, bias: Any, result: Any) -> None:
-            torch.addmm(bias, left, right, out=result)
-
-        result = View(result.buffer, result.dtype, (height, width), (width, 1), result.offset)
-        tactics.append(Tactic("cuBLASLt with bias", lambda: [LibraryCall(with_bias, (flat, right, bias, result))]))
-    return tactics
+    flat = left.reshaped((height, left.shape[-1])) if len(right.shape) == 2 else None
+    if not flat or not (dense := _dense_layer(group)):
+        return [_then_tail("cuBLAS", _multiply, group, target)]
+    *bias, result = dense
+    result = replace(result, shape=(height, width), strides=(width, 1))
+    return [Tactic("cuBLASLt", lambda: [LibraryCall(_multiply, (flat, right, *bias, result))])]
 
 
-def _dense_layer(group: Group) -> tuple[View, View] | None:
-    """The bias and the destination, if the group does no more than add a bias."""
+def _multiply(left: Any, right: Any, *others: Any) -> None:
+    *bias, result = others
+    if bias:
+        torch.addmm(*bias, left, right, out=result)
+    else:
+        torch.matmul(left, right, out=result)
+
+
+def _dense_layer(group: Group) -> list[View] | None:
+    """Any bias, and the destination, if the group does no more than add a bias."""
     work = [node for node in group.nodes[1:] if node.op_type not in VIEW_OPS and node.op_type != "Cast"]
-    if len(work) != 1 or work[0].op_type != "Add" or len(group.stores) != 1 or len(group.loads) != 1:
+    if [node.op_type for node in work] != ["Add"] * len(group.loads) or len(work) > 1 or len(group.stores) != 1:
         return None
-    [(value, result)], [bias] = group.stores, group.loads.values()
-    frame, dtype = group.frames[work[0].outputs[0]], dtype_of(group.nodes[0].outputs[0])
-    casts = {dtype_of(node.outputs[0]) for node in group.nodes} - {dtype, np.dtype(np.float32)}
-    per_column = bias.broadcast(frame.shape).order[-1:] == list(frame.columns) and len(bias.order) == 1
-    if bias.buffer.content is None or not per_column or result.dtype != dtype or casts:
+    [(value, result)], dtype = group.stores, dtype_of(group.nodes[0].outputs[0])
+    if {dtype_of(node.outputs[0]) for node in group.nodes} - {dtype, np.dtype(np.float32)} or result.dtype != dtype:
         return None
-    if group.frames[value].window or not result.is_dense(group.frames[value].order):
+    if group.frames[value].window or not result.is_dense(group.frames[value].order) or _is_awkward(result):
         return None
-    return View.of_constant(bias.buffer.content.reshape(-1).astype(dtype)), result
+    if not work:
+        return [result]
+    [bias], frame = group.loads.values(), group.frames[work[0].outputs[0]]
+    spread = bias.broadcast(frame.shape)
+    if bias.buffer.content is None or [axis for axis in spread.order if spread.strides[axis]] != list(frame.columns):
+        return None
+    is_whole = len(frame.columns) == 1 and bias.buffer.content.size == frame.width and bias.is_dense()
+    return [View.of_constant(bias.buffer.content.reshape(-1).astype(dtype)), result] if is_whole else None
 
 
 def _then_tail(name: str, function: Callable[..., Any], group: Group, target: Target) -> Tactic:

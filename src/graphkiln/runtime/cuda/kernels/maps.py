@@ -17,7 +17,7 @@ _SMALL = 4096  # elements, below which there is nothing to tune
 def map_tactics(group: Group, target: Target) -> list[Tactic]:
     height, width = group.frame.height, group.frame.width
     if not any(node.op_type in op_groups.REDUCTIONS for node in group.nodes):
-        sizes = [256] if height * width <= _SMALL else [1024, 512] + [256] * (height * width < 2**18)
+        sizes = [256] if height * width <= _SMALL else [1024, 512] + [256 if height * width < 2**20 else 2048]
         return [Tactic(f"{size} elements", functools.partial(_flat_calls, group, target, size)) for size in sizes]
     row = power_of_two(width)
     counts = {max(1, min(elements // row, power_of_two(ceil_div(height, target.processors)))) for elements in (1024, 4096)}
@@ -38,7 +38,7 @@ def flat_launch(group: Group, target: Target, size: int, first: View | None = No
     total = group.frame.height * width
     whole = math.gcd(total, 16)  # lets the compiler see that the mask never splits a vector
     code.write(f"""
-        i = {code.program_id()} * {size} + tl.arange(0, {size})
+        i = {code.run_of(code.in_order(code.program_id(), ceil_div(total, size)), size)}
         inside = i < {code.number(total // whole)} * {whole}
         m = i // {width}
         n = i % {width}
@@ -52,7 +52,7 @@ def _row_calls(group: Group, target: Target, rows: int, warps: int) -> list[Call
     code, height, width = Code(group, target), group.frame.height, group.frame.width
     columns = power_of_two(width)
     code.write(f"""
-        m = ({code.program_id()} * {rows} + tl.arange(0, {rows}))[:, None]
+        m = {code.run_of(code.in_order(code.program_id(), ceil_div(height, rows)), rows)}[:, None]
         n = tl.arange(0, {columns})[None, :]
     """)
     tile = Tile(f"[{rows}, {columns}]", f"m < {code.number(height)}", f"n < {width}" if width < columns else None)

@@ -17,12 +17,12 @@ from graphkiln.runtime.cuda.kernels.tail import Tail, is_constant_vector
 from graphkiln.runtime.cuda.kernels.tiles import Tile, added, all_of, runs, terms
 from graphkiln.runtime.cuda.views import View
 
-_LARGEST_PRELOADED_TILE = 64 * 64  # past this, a residual would hold too many registers through the loop
+_MOST_PRELOADED = 64  # elements for each thread; with more, a residual would hold too many registers through the loop
 _CACHE_LINE = 128
 
 
 def product_tactics(group: Group, target: Target) -> list[Tactic]:
-    writer = _Convolution if group.nodes[0].op_type == "Conv" else _MatrixProduct
+    writer = {"Conv": _Convolution, "JoinedConv": _JoinedConvolution, "MatMul": _MatrixProduct}[group.nodes[0].op_type]
 
     def calls(blocking: Blocking) -> list[Call]:
         return writer(group, target, blocking).write()
@@ -33,10 +33,10 @@ def product_tactics(group: Group, target: Target) -> list[Tactic]:
 
 def problem_of(group: Group, target: Target) -> Problem:
     node, frame = group.nodes[0], group.frame
-    left, right = group.indexed[node]
+    left, right, *_ = group.indexed[node]
     dtype = right.dtype
     kind = dtype.itemsize, dtype != np.float32 or target.tf32
-    if node.op_type == "Conv":
+    if node.op_type != "MatMul":
         count = attributes(node).get("group", 1)
         return Problem(count, frame.height, frame.width // count, math.prod(right.shape[1:]), *kind)
     count = math.prod(frame.shape[:-2]) if math.prod(right.shape[:-2]) > 1 else 1
@@ -68,7 +68,7 @@ class _Product:
     def __init__(self, group: Group, target: Target, blocking: Blocking) -> None:
         self.group, self.blocking, self.problem = group, blocking, problem_of(group, target)
         self.code = Code(group, target)
-        self.left, self.right = group.indexed[group.nodes[0]]
+        self.left, self.right, *self.more = group.indexed[group.nodes[0]]
         self._sum_type = np.dtype(np.int32 if self.right.dtype == np.int8 else np.float32)
 
     def locate(self) -> Tile:
@@ -76,29 +76,40 @@ class _Product:
         raise NotImplementedError
 
     def operands(self, tile: Tile) -> tuple[tuple[str, list[str | None]], str]:
-        """For the step that starts at `start`: the left offsets and their masks, and the right offsets."""
+        """For step number `stage`, which covers `k`: the left addresses and their masks, and the right offsets."""
         raise NotImplementedError
 
     def write(self) -> list[Call]:
+        code, blocking, tiles = self.code, self.blocking, self.blocking.tiles(self.problem)
+        if blocking.resident:
+            code.wait_for_operands()
+            with code.block(f"for turn in tl.range({code.program_id()}, {code.number(tiles)}, tl.num_programs(0), flatten=True):"):
+                self._one_tile("turn")
+            code.let_next_start()
+            tiles = blocking.resident * code.target.processors
+        else:
+            self._one_tile(code.program_id())
+        return [code.launch(self.name, (tiles, blocking.splits), blocking.warps, blocking.stages)]
+
+    def _one_tile(self, turn: str) -> None:
         code, blocking = self.code, self.blocking
         across = ceil_div(self.problem.columns, blocking.columns)
         code.write(f"""
-            block = {code.program_id()}
+            block = {code.in_order(turn, blocking.tiles(self.problem))}
             place = block // {across}
             first_column = block % {across} * {blocking.columns}
         """)
         tile = self.locate()
         tail = Tail(code, self.group, tile)
-        tail.preload(is_constant_vector)
-        self._prefetch_weights()
-        code.wait_for_operands()
-        if EARLY:
-            code.let_next_start()
-        if blocking.rows * blocking.columns <= _LARGEST_PRELOADED_TILE:
-            tail.preload(lambda view: True)
+        if not blocking.resident:
+            tail.preload(is_constant_vector)
+            self._prefetch_weights()
+            code.wait_for_operands()
+            if blocking.rows * blocking.columns <= _MOST_PRELOADED * 32 * blocking.warps:
+                tail.preload(lambda view: True)
         self._sum(tile)
-        if not EARLY:
-            code.let_next_start()
+        if not blocking.resident:
+            code.let_next_start()  # any earlier, the next kernel's blocks would take the room that ours need
         columns = "first_column", f"first_column + {blocking.columns}"
         if blocking.splits == 1:
             tail.finish("total.to(tl.float32)", columns)
@@ -106,7 +117,6 @@ class _Product:
             with code.block(self._arrive()):
                 self._join_splits()
                 tail.finish("total.to(tl.float32)", columns)
-        return [code.launch(self.name, (blocking.tiles(self.problem), blocking.splits), blocking.warps, blocking.stages)]
 
     def _sum(self, tile: Tile) -> None:
         code, blocking, depth = self.code, self.blocking, self.problem.depth
@@ -118,14 +128,14 @@ class _Product:
         with code.block(f"for step in range({steps}):"):
             first_step = f"tl.program_id(1) * {steps} + " if blocking.splits > 1 else ""
             code.write(f"""
-                start = ({first_step}step){".to(tl.int64)" if code.is_wide and first_step else ""} * {blocking.depth}
-                k = start + tl.arange(0, {blocking.depth}){".to(tl.int64)" * code.is_wide}
+                stage = {first_step}step
+                k = {code.run_of("tl.cast(stage, tl.int64)" if code.is_wide else "stage", blocking.depth)}
             """)
             (left, left_masks), right = self.operands(tile)
             left_mask = all_of([tile.row_mask, *left_masks, f"k[None, :] < {depth}" if overhangs else None])
             right_mask = all_of([tile.column_mask, f"k[:, None] < {depth}" if overhangs else None])
             code.write(f"""
-                left = tl.load({code.pointer(self.left)} + ({left}), {left_mask}, 0.0)
+                left = tl.load({left}, {left_mask}, 0.0)
                 right = tl.load({code.pointer(self.right)} + ({right}){f", {right_mask}, 0.0" * (right_mask != "None")})
                 total = {dot(*factors, "total", dtype, code.target)}
             """)
@@ -134,7 +144,7 @@ class _Product:
         """While the kernel before is still running, the blocks share out the work of bringing them into the cache."""
         code, threads = self.code, self.blocking.warps * 32
         blocks = self.blocking.tiles(self.problem) * self.blocking.splits
-        if not (PREFETCH and code.target.overlaps and self.right.buffer.content is not None):
+        if not (code.target.overlaps and self.right.buffer.content is not None):
             return
         if blocks > 2 * code.target.processors:
             return
@@ -177,12 +187,12 @@ class _Convolution(_Product):
     def locate(self) -> Tile:
         code, blocking, groups, frame = self.code, self.blocking, self.problem.count, self.group.frame
         code.write(f"""
-            m = (place // {groups} * {blocking.rows} + tl.arange(0, {blocking.rows}))[:, None]
+            m = {code.run_of(f"place // {groups}", blocking.rows)}[:, None]
             column = (first_column + tl.arange(0, {blocking.columns}))[None, :]
             first_column += place % {groups} * {self.problem.columns}
             n = column + place % {groups} * {self.problem.columns}
         """ if groups > 1 else f"""
-            m = (place * {blocking.rows} + tl.arange(0, {blocking.rows}))[:, None]
+            m = {code.run_of("place", blocking.rows)}[:, None]
             n = (first_column + tl.arange(0, {blocking.columns}))[None, :]
         """)
         tile = self._tile(f"m < {code.number(self.problem.rows)}", "column" if groups > 1 else "n")
@@ -202,12 +212,35 @@ class _Convolution(_Product):
         if channels == self.problem.depth:
             self.code.write("tap = 0\nchannel = k[None, :]")
         elif channels % depth == 0:  # a step lies within one tap, which spares a division for each element
-            self.code.write(f"tap = start // {channels}\nchannel = (start % {channels} + tl.arange(0, {depth}))[None, :]")
+            self.code.write(f"""
+                tap = stage // {channels // depth}
+                channel = (stage % {channels // depth} * {depth} + tl.arange(0, {depth}))[None, :]
+            """)
         else:
             self.code.write(f"tap = k[None, :] // {channels}\nchannel = k[None, :] % {channels}")
         offset, inside = window_tap(self.code, self.left, self.window, self.origin, "tap")
-        left = f"corner + ({offset} + channel * {self.left.strides[1]})"
+        left = f"{self.code.pointer(self.left)} + (corner + ({offset} + channel * {self.left.strides[1]}))"
         return (left, list(inside)), f"n * {self.problem.depth} + k[:, None]"
+
+
+class _JoinedConvolution(_Product):
+    """1x1, over the channels of two pictures."""
+
+    name = "joined_conv"
+
+    def locate(self) -> Tile:
+        self.code.write(f"""
+            m = {self.code.run_of("place", self.blocking.rows)}[:, None]
+            n = (first_column + tl.arange(0, {self.blocking.columns}))[None, :]
+        """)
+        return self._tile(f"m < {self.code.number(self.problem.rows)}", "n")
+
+    def operands(self, tile: Tile) -> tuple[tuple[str, list[str | None]], str]:
+        channels, addresses = self.left.shape[1], []
+        for view, skipped in ((self.left, 0), (self.more[0], channels)):
+            pixel = tile.offset(self.group.frame, (view.strides[0], 0, *view.strides[2:]))
+            addresses.append(f"{self.code.pointer(view)} + ({pixel} + m * 0 + (k[None, :] - {skipped}))")
+        return (f"tl.where(k[None, :] < {channels}, {', '.join(addresses)})", []), f"n * {self.problem.depth} + k[:, None]"
 
 
 class _MatrixProduct(_Product):
@@ -217,7 +250,7 @@ class _MatrixProduct(_Product):
         code, blocking, frame = self.code, self.blocking, self.group.frame
         code.write(f"n = (first_column + tl.arange(0, {blocking.columns}))[None, :]")
         if self.problem.count == 1:
-            code.write(f"m = (place * {blocking.rows} + tl.arange(0, {blocking.rows}))[:, None]\nright_start = 0")
+            code.write(f"m = {code.run_of('place', blocking.rows)}[:, None]\nright_start = 0")
             tile = self._tile(f"m < {code.number(self.problem.rows)}", "n")
         else:
             down = ceil_div(self.problem.rows, blocking.rows)
@@ -235,8 +268,5 @@ class _MatrixProduct(_Product):
 
     def operands(self, tile: Tile) -> tuple[tuple[str, list[str | None]], str]:
         down, across = self.right.strides[-2:]
-        return (f"left_start + k[None, :] * {self.left.strides[-1]}", []), f"right_start + k[:, None] * {down} + n * {across}"
-
-
-EARLY = False
-PREFETCH = True
+        left = f"{self.code.pointer(self.left)} + (left_start + k[None, :] * {self.left.strides[-1]})"
+        return (left, []), f"right_start + k[:, None] * {down} + n * {across}"

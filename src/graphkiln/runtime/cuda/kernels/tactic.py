@@ -33,6 +33,8 @@ class Target:
     overlaps: bool = False
     """Whether a kernel may start while the one before it is ending (programmatic dependent launch)."""
     is_interpreted: bool = False
+    own_kernels: bool = True
+    """If not, all work is done by PyTorch's kernels, cuDNN and cuBLAS."""
 
 
 @dataclass(frozen=True)

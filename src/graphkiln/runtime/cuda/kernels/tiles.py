@@ -24,11 +24,11 @@ class Tile:
         by_row, by_column = (any(strides[axis] for axis in axes) for axes in (frame.rows, frame.columns))
         if not by_row and not by_column:
             return pointer
-        masks = [self.row_mask if by_row or self.is_flat else None, self._column_mask(frame) if by_column else None]
+        masks = [self.row_mask if by_row or self.is_flat else None, self.in_window(frame) if by_column else None]
         return f"{pointer} + ({self.offset(frame, strides)}), mask={all_of(masks)}"
 
     def mask(self, frame: Frame) -> str:
-        return all_of([self.row_mask, None if frame.per_row else self._column_mask(frame)])
+        return all_of([self.row_mask, None if frame.per_row else self.in_window(frame)])
 
     def zeros(self, frame: Frame) -> str:
         """Added to an offset, it gives it the shape of the whole tile."""
@@ -37,8 +37,10 @@ class Tile:
     def coordinate(self, frame: Frame, axis: int) -> str:
         return f"({self.offset(frame, [int(each == axis) for each in range(len(frame.shape))])})"
 
-    def _column_mask(self, frame: Frame) -> str | None:
-        return f"(n >= {frame.window.start}) & (n < {frame.window.stop})" if frame.window else self.column_mask
+    def in_window(self, frame: Frame) -> str | None:
+        # The compiler sees that `<` is the same for a whole vector of columns, and misses it for `>=`.
+        window = frame.window
+        return f"((n < {window.start}) == 0) & (n < {window.stop})" if window else self.column_mask
 
     def _terms(self, frame: Frame, strides: Sequence[int]) -> list[str]:
         def runs_of(axes: Iterable[int]) -> list[tuple[int, int]]:

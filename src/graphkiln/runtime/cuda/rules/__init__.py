@@ -10,13 +10,14 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.ir import Builder, groups
 from graphkiln.ir.replay import Known, copy_node, rebuild
 from graphkiln.ir.values import constant_of, new_constant, operands
+from graphkiln.rewrite import layout
 from graphkiln.rewrite.driver import apply_rules
 from graphkiln.runtime.cuda.geometry import fixed_shape
 from graphkiln.runtime.cuda.kernels.tactic import Target
-from graphkiln.runtime.cuda.rules import convolutions, movement, reductions, transformers
+from graphkiln.runtime.cuda.rules import convolutions, eight_bits, movement, reductions, transformers
 from graphkiln.runtime.cuda.rules.siblings import merge_siblings
 
-_EXPANSIONS = (*convolutions.EXPANSIONS, *movement.EXPANSIONS, *reductions.EXPANSIONS)
+_EXPANSIONS = (*convolutions.EXPANSIONS, *eight_bits.EXPANSIONS, *movement.EXPANSIONS, *reductions.EXPANSIONS)
 EXPANDED_OPS = frozenset(op_type for each in _EXPANSIONS for op_type in each.op_types) | {"Range"}
 
 
@@ -30,7 +31,10 @@ def specialise(graph: Graph, known: Sequence[Known], target: Target) -> Graph:
     if any(0 in fixed_shape(value) for node in graph for value in (*operands(node), *node.outputs)):
         raise EmptyTensorError
     apply_rules(graph, transformers.RULES)
-    apply_rules(graph, (*_EXPANSIONS, *convolutions.RULES, *reductions.RULES), may_grow=True)
+    apply_rules(graph, [convolutions.join_projections])
+    apply_rules(graph, eight_bits.RULES)
+    apply_rules(graph, (*_EXPANSIONS, *convolutions.RULES, *reductions.RULES, layout.merge_transposes), may_grow=True)
+    apply_rules(graph, [movement.activate_before_moving])
     merge_siblings(graph)
     if target.tf32:
         _round_weights(graph)
@@ -45,7 +49,7 @@ def _fold_all_but_copies(op: Builder, node: Node, inputs: list[Value | None]) ->
 def _round_weights(graph: Graph) -> None:
     """To TF32, once, where a kernel would have to do it at every load."""
     for node in graph:
-        if node.op_type in (*groups.HEAVY, "Attention"):
+        if node.op_type in (*groups.HEAVY, "Attention", "JoinedConv"):
             for index, array in enumerate(map(constant_of, node.inputs[:3])):
                 if array is not None and array.dtype == np.float32:
                     rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)

@@ -1,19 +1,26 @@
 """Bring every convolution and matrix product to the one form that the product kernel takes."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from graphkiln.ir import Builder
-from graphkiln.ir.values import attributes, made_by, operands, optional_operand
+from graphkiln.ir.values import attributes, constant_of, dtype_of, is_float, made_by, operands, optional_operand
 from graphkiln.rewrite.driver import only_use, rule
+from graphkiln.runtime.cuda.fusion.fuser import DOMAIN
 from graphkiln.runtime.cuda.geometry import Window, fixed_shape
 from graphkiln.runtime.cuda.kernels.tactic import ceil_div
 from graphkiln.runtime.cuda.rules.movement import channels_first, channels_last
 
+FEWEST_WORTH_JOINING = 2**21  # elements; with fewer, the two are faster side by side
+_VECTOR_BYTES = 16
+_LONGEST_UNALIGNED_SUM = 32  # up to this, reading element by element costs less than a kernel that pads
 
-def _with_bias(op: Builder, x: Value, bias: Value | None) -> Value:
+
+def with_bias(op: Builder, x: Value, bias: Value | None) -> Value:
     return op.Add(x, op.reshape(bias, [-1] + [1] * (len(fixed_shape(x)) - 2))) if bias else x
 
 
@@ -21,7 +28,7 @@ def _with_bias(op: Builder, x: Value, bias: Value | None) -> Value:
 def split_bias(op: Builder, node: Node) -> Value | None:
     if not (bias := optional_operand(node, 2)):
         return None
-    return _with_bias(op, op.Conv(*node.inputs[:2], **attributes(node)), bias)
+    return with_bias(op, op.Conv(*node.inputs[:2], **attributes(node)), bias)
 
 
 @rule("Conv")
@@ -36,6 +43,65 @@ def pool_after_projection(op: Builder, node: Node) -> Value | None:
     if any(Window.of(node).before) or max(Window.of(node).strides) > 1:
         return None
     return op.AveragePool(op.Conv(pool.inputs[0], weights, **attributes(node)), **attributes(pool))
+
+
+@rule("Conv")
+def widen_first_layer(op: Builder, node: Node) -> Value | None:
+    """Three channels cannot be loaded as vectors. So the pixels within a stride become one, padded to a whole vector."""
+    (x, weights), window, result = operands(node), Window.of(node), fixed_shape(node.outputs[0])
+    (_, channels, *sizes), vector = fixed_shape(x), _VECTOR_BYTES // dtype_of(x).itemsize
+    if channels >= min(vector, 8) or channels != fixed_shape(weights)[1] or max(window.dilations) > 1:
+        return None
+    if channels * math.prod(window.sizes) <= _LONGEST_UNALIGNED_SUM:
+        return None
+    step = window.strides[-1]
+    wide = next(each for each in itertools.count(channels) if each * step % vector == 0)
+    taps = ceil_div(window.sizes[-1], step)
+    after = [*window.after[:-1], (result[-1] + taps - 1) * step - window.before[-1] - sizes[-1]]
+    source = _before_cast(op, x) or x
+    picture = op.Pad(channels_last(op, source), [0, *window.before, 0, 0, *after, wide - channels])
+    picture = op.reshape(op.cast(picture, dtype_of(x)), [*fixed_shape(picture)[:-2], -1, wide * step])
+    filters = op.Pad(channels_last(op, weights), [0] * (2 * len(result) - 2) + [taps * step - window.sizes[-1], wide - channels])
+    filters = op.reshape(filters, [*fixed_shape(filters)[:-2], taps, wide * step])
+    inputs, strides = [channels_first(op, picture), channels_first(op, filters)], [*window.strides[:-1], 1]
+    return op.emit("Conv", inputs, {"strides": strides}, types=[(dtype_of(node.outputs[0]), result)])[0]
+
+
+@rule("Conv")
+def cast_first_layer_last(op: Builder, node: Node) -> Value | None:
+    """Next to the convolution, a cast of its input needs no kernel."""
+    x, weights = operands(node)
+    if made_by(x, "Cast") or fixed_shape(x)[1] >= 8 or not (source := _before_cast(op, x)):
+        return None
+    return op.Conv(op.cast(source, dtype_of(x)), weights, **attributes(node))
+
+
+def _before_cast(op: Builder, x: Value) -> Value | None:
+    transpose = made_by(x, "Transpose")
+    if not (cast := made_by(transpose.inputs[0] if transpose else x, "Cast")) or not is_float(source := operands(cast)[0]):
+        return None
+    return op.Transpose(source, **attributes(transpose)) if transpose else source
+
+
+@rule("Add")
+def join_projections(op: Builder, node: Node) -> Value | None:
+    """A sum of two 1x1 convolutions, as where a residual block changes its width, is one with both their inputs."""
+    shape, convs = fixed_shape(node.outputs[0]), [made_by(value, "Conv") for value in node.inputs if only_use(value)]
+    if math.prod(shape) < FEWEST_WORTH_JOINING or len(set(convs) - {None}) < 2:
+        return None
+    pictures, kernels, biases = [], [], []
+    for conv in filter(None, convs):
+        (x, weights, *bias), window = operands(conv), Window.of(conv)
+        if fixed_shape(conv.outputs[0]) != shape or max(window.sizes) > 1 or any(window.before + window.after):
+            return None
+        if constant_of(weights) is None or fixed_shape(x)[1] != fixed_shape(weights)[1] or fixed_shape(x)[1] % 8:
+            return None
+        axes = list(range(2, len(shape)))
+        picked = op.Slice(x, [0] * len(axes), fixed_shape(x)[2:], axes, window.strides) if max(window.strides) > 1 else x
+        pictures, kernels, biases = [*pictures, picked], [*kernels, weights], biases + bias
+    inputs, types = [pictures[0], op.Concat(*kernels, axis=1), pictures[1]], [(dtype_of(node.outputs[0]), shape)]
+    [total] = op.emit("JoinedConv", inputs, types=types, domain=DOMAIN)
+    return with_bias(op, total, functools.reduce(op.Add, biases) if biases else None)
 
 
 @rule("ConvTranspose")
@@ -82,5 +148,5 @@ def vectors_as_matrices(op: Builder, node: Node) -> Value | None:
     return op.reshape(op.MatMul(left, right), np.array(fixed_shape(node.outputs[0]), np.int64))
 
 
-RULES = (pool_after_projection,)
+RULES = (pool_after_projection, widen_first_layer, cast_first_layer_last)
 EXPANSIONS = (split_bias, transposed_convolution, vectors_as_matrices)

@@ -1,10 +1,12 @@
 """Ops that only move elements, as views and gathers."""
 
+import math
+
 import numpy as np
 from onnx_ir import Node, Value
 
 from graphkiln.errors import ModelError
-from graphkiln.ir import Builder
+from graphkiln.ir import Builder, groups
 from graphkiln.ir.values import attributes, constant_of, dtype_of, made_by, operands, optional_operand
 from graphkiln.rewrite.driver import only_use, rule
 from graphkiln.runtime.cuda.geometry import fixed_operand, fixed_shape
@@ -39,6 +41,18 @@ def pick_as_view(op: Builder, node: Node) -> Value | None:
     if (array := constant_of(indices)) is None or array.size != 1 or not 0 <= array.item() < fixed_shape(x)[axis]:
         return None
     return op.reshape(op.Slice(x, [array.item()], [array.item() + 1], [axis]), list(fixed_shape(node.outputs[0])))
+
+
+@rule(*groups.UNARY - {"Cast", "Identity"})
+def activate_before_moving(op: Builder, node: Node) -> Value | None:
+    """The kernel that makes the elements can then do it."""
+    x = operands(node)[0]
+    if not (move := made_by(x, "Slice", "Transpose", *groups.RESHAPES)) or not only_use(x):
+        return None
+    source, *rest = move.inputs
+    if not source or not source.producer() or math.prod(fixed_shape(source)) > 2 * math.prod(fixed_shape(x)):
+        return None
+    return op.emit(move.op_type, [op.emit(node.op_type, [source], attributes(node))[0], *rest], attributes(move))[0]
 
 
 @rule("ConstantOfShape")

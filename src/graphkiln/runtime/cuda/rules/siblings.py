@@ -6,13 +6,15 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
-from graphkiln.ir import Builder, groups
+from graphkiln.ir import Builder
 from graphkiln.ir.builder import remove_unused
 from graphkiln.ir.values import attributes, constant_of, dtype_of, operands, origin
 from graphkiln.rewrite.driver import only_use
+from graphkiln.runtime.cuda.fusion.fuser import ELEMENTWISE
 from graphkiln.runtime.cuda.geometry import fixed_shape
 
 _WHOLE_VECTORS = 8  # elements; a part that is no multiple of this would spoil the next one's alignment
+_SCALARS_ONLY = ("Clip", "DequantizeLinear", "QuantizeLinear")
 
 
 def merge_siblings(graph: Graph) -> None:
@@ -44,16 +46,45 @@ def _merge(op: Builder, layers: Sequence[Node]) -> None:
     widths = [fixed_shape(part)[axis] for part in parts]
     shape = list(fixed_shape(parts[0]))
     shape[axis] = sum(widths)
-    weights = op.Concat(*(layer.inputs[1] for layer in layers), axis=0 if first.op_type == "Conv" else 1)
+    arrays = [np.asarray(constant_of(layer.inputs[1])) for layer in layers]
+    weights = np.concatenate(arrays, axis=0 if first.op_type == "Conv" else 1)
     [whole] = op.emit(first.op_type, [first.inputs[0], weights], attributes(first), types=[(dtype_of(parts[0]), tuple(shape))])
     # As long as they go on alike, as with a bias and an activation, they go on as one.
-    while all(map(only_use, parts)):
-        nodes = [part.consumers()[0] for part in parts]
-        if (joined := _joined(op, nodes, parts, whole, axis)) is None:
+    while True:
+        nodes = [part.consumers()[0] if only_use(part) else None for part in parts]
+        if all(nodes) and (joined := _joined(op, list(filter(None, nodes)), parts, whole, axis)):
+            whole, parts = joined, [node.outputs[0] for node in filter(None, nodes)]
+        elif dtype_of(whole).itemsize > 1 and (partly := _joined_in_part(op, nodes, parts, whole, axis)):
+            whole, parts = partly
+        else:
             break
-        whole, parts = joined, [node.outputs[0] for node in nodes]
-    for old, new in zip(parts, op.emit("Split", [whole, widths], {"axis": axis}, outputs=len(parts)), strict=True):
+    types = [(dtype_of(part), fixed_shape(part)) for part in parts]
+    for old, new in zip(parts, op.emit("Split", [whole, widths], {"axis": axis}, types=types), strict=True):
         old.replace_all_uses_with(new)
+
+
+def _joined_in_part(
+    op: Builder, nodes: list[Node | None], parts: list[Value], whole: Value, axis: int
+) -> tuple[Value, list[Value]] | None:
+    """A bias or a ReLU that only some of the parts have. For the others it adds zero, or has no floor."""
+    for op_type, joined_type, neutral in (("Add", "Add", 0), ("Relu", "Max", -np.inf)):
+        columns, results = [], []
+        for node, part in zip(nodes, parts, strict=True):
+            array = None
+            if node and node.op_type == op_type and fixed_shape(node.outputs[0]) == fixed_shape(part):
+                array = constant_of(node.inputs[1]) if op_type == "Add" else np.array(0)
+            is_joined = array is not None and _is_per_column(array, axis)
+            column = np.asarray(array if is_joined else neutral, dtype_of(whole)).reshape(-1)
+            columns.append(np.broadcast_to(column, fixed_shape(part)[axis]))
+            results.append(node.outputs[0] if node and is_joined else part)
+        if results != parts:
+            operand = np.concatenate(columns).reshape(-1, *[1] * (-1 - axis))
+            return op.emit(joined_type, [whole, operand])[0], results
+    return None
+
+
+def _is_per_column(array: np.ndarray, axis: int) -> bool:
+    return array.size == (*[1] * -axis, *array.shape)[axis]
 
 
 def _joined(op: Builder, nodes: list[Node], parts: list[Value], whole: Value, axis: int) -> Value | None:
@@ -63,7 +94,7 @@ def _joined(op: Builder, nodes: list[Node], parts: list[Value], whole: Value, ax
     if first.op_type == "Reshape" and axis == -1:
         keeps_columns = all(shape == (*shapes[0][:-1], fixed_shape(part)[-1]) for shape, part in zip(shapes, parts, strict=True))
         return op.reshape(whole, [*shapes[0][:-1], -1]) if keeps_columns else None
-    if first.op_type not in groups.ELEMENTWISE - {"Identity"} or shapes != list(map(fixed_shape, parts)):
+    if first.op_type not in ELEMENTWISE - {"Identity"} or shapes != list(map(fixed_shape, parts)):
         return None
     if any(len(operands(node)) < len(node.inputs) for node in nodes):
         return None
@@ -76,7 +107,7 @@ def _joined(op: Builder, nodes: list[Node], parts: list[Value], whole: Value, ax
             return None
         elif all(array.ndim == 0 and array == arrays[0] for array in arrays):
             inputs.append(arrays[0])
-        elif first.op_type != "Clip" and all(a.size == (*[1] * -axis, *a.shape)[axis] for a in arrays):
+        elif first.op_type not in _SCALARS_ONLY and all(_is_per_column(array, axis) for array in arrays):
             columns = (np.broadcast_to(a.reshape(-1), shape[axis]) for a, shape in zip(arrays, shapes, strict=True))
             inputs.append(np.concatenate(list(columns)).reshape(-1, *[1] * (-1 - axis)))
         else:

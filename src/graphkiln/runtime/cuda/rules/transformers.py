@@ -9,6 +9,7 @@ from onnx_ir import Node, Value
 from graphkiln.ir import Builder, groups
 from graphkiln.ir.values import attributes, constant_of, dtype_of, is_float, made_by, operands
 from graphkiln.rewrite.driver import only_use, rule
+from graphkiln.runtime.cuda.fusion.fuser import DOMAIN
 from graphkiln.runtime.cuda.geometry import fixed_shape
 from graphkiln.runtime.cuda.kernels.attention import SCORE_OPS, WIDEST_HEAD
 from graphkiln.runtime.cuda.kernels.types import is_floating
@@ -49,7 +50,7 @@ def attention(op: Builder, node: Node) -> Value | None:
         [per_head(query, product), per_head(key, product), per_head(value, node), *masks],
         {"steps": " ".join(f"{each.op_type}:{place}" for each, place in steps)},
         types=[(dtype_of(value), (*heads, *fixed_shape(node.outputs[0])[-2:]))],
-        domain="graphkiln.cuda",
+        domain=DOMAIN,
     )
     return op.reshape(result, list(fixed_shape(node.outputs[0])))
 

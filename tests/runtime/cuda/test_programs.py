@@ -1,0 +1,163 @@
+"""Programs in use: buckets, threads, bad data, new shapes, and saved engines."""
+
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import graphkiln
+from graphkiln.engine.bench import measure
+from graphkiln.errors import DeviceError, InputError
+from graphkiln.runtime.cuda import runner as runner_module
+from graphkiln.runtime.cuda.tuning import Tuner
+from graphkiln.runtime.devices import open_accelerator
+from graphkiln.runtime.executor import Executor
+from tests.runtime.cuda.blocks import Net
+from tests.support.answers import assert_same
+from tests.support.paths import EXAMPLES
+
+MODEL = EXAMPLES / "models" / "shapes_tf1"
+
+
+def on_both(function, device):
+    graph = (net := Net()).finish([function(net)])
+    return Executor(graph, open_accelerator(device, "fp32")), Executor(graph, None)
+
+
+def perceptron(net):
+    return net.Softmax(net.dense(net.Relu(net.dense(net.given(1, 6), 9)), 3), axis=-1)
+
+
+def rows(count, seed=0):
+    return [np.random.default_rng(seed).standard_normal((count, 6), np.float32)]
+
+
+def pictures(count):
+    return {"picture": np.random.default_rng(count).random((count, 8, 8), np.float32)}
+
+
+@pytest.fixture
+def tunings(monkeypatch):
+    """The thread of each call of the tuner."""
+    threads, choose = [], Tuner.choose
+    monkeypatch.setattr(Tuner, "choose", lambda *args: threads.append(threading.current_thread()) or choose(*args))
+    return threads
+
+
+def test_batches_share_a_bucket_and_never_each_others_rows(device, tunings):
+    ours, reference = on_both(perceptron, device)
+    for seed, count in enumerate([10, 2, 10, 12, 9]):
+        assert_same(*ours(rows(count, seed)), *reference(rows(count, seed)))
+    assert len(tunings) == 2
+
+
+def test_a_batch_whose_rows_mix_is_not_padded(device):
+    ours, reference = on_both(lambda net: net.Sub(x := perceptron(net), net.ReduceMean(x, [0])), device)
+    for count in (6, 5):
+        assert_same(*ours(rows(count)), *reference(rows(count)))
+
+
+def test_threads_each_get_their_own_answer(device):
+    ours, reference = on_both(perceptron, device)
+    calls = [rows(1 + seed % 3, seed) for seed in range(1000 if device == "cuda" else 16)]
+    with ThreadPoolExecutor(16) as pool:
+        for call, answers in zip(calls, pool.map(ours, calls), strict=True):
+            assert_same(*answers, *reference(call))
+
+
+def test_large_and_strided_arrays_are_copied_whole(device):
+    ours, reference = on_both(lambda net: net.Neg(net.given(1, 700_001)), f"{device}-library")
+    x = np.random.default_rng(0).random((5, 700_001), np.float32)
+    for given in (x, x[::-1]):
+        np.testing.assert_array_equal(*ours([given]), *reference([given]))
+
+
+@pytest.mark.parametrize("kernels", ["", "-library"])
+def test_bad_data_is_refused_and_leaves_no_trace(device, kernels):
+    def lookup(net):
+        net.origin, ids = "lookup", net.given(1, 2, high=3)
+        return net.Gather(net.weight(4, 3), net.Div(net.constant(6, np.int32), ids))
+
+    ours, reference = on_both(lookup, device + kernels)
+    good = np.full((5, 2), 3, np.int32)  # it is padded, and zeros there would fail
+    for bad, fault in [(0, "an integer is divided by zero"), (1, "an index is out of range")]:
+        with pytest.raises(InputError, match=f"Node 'lookup' fails: {fault}"):
+            ours([np.where(np.eye(5, 2), bad, good).astype(np.int32)])
+        assert_same(*ours([good]), *reference([good]))
+
+
+def test_an_empty_batch(device):
+    ours, _ = on_both(perceptron, device)
+    assert ours(rows(0))[0].shape == (0, 3)
+
+
+def test_in_service_a_new_shape_is_tuned_in_the_background(device, tunings):
+    ours, reference = on_both(lambda net: net.Tanh(net.dense(net.given(1, 6), 11)), device)
+    ours.accelerator.enter_service()
+    deadline = time.monotonic() + 120
+    while not tunings and time.monotonic() < deadline:
+        assert_same(*ours(rows(3)), *reference(rows(3)))
+    ours.runners[0].program_for(rows(3))
+    assert_same(*ours(rows(3)), *reference(rows(3)))
+    assert [thread.name for thread in tunings] == ["graphkiln-tuner"]
+
+
+def test_the_number_of_programs_is_bounded(device, tunings, monkeypatch):
+    monkeypatch.setattr(runner_module, "MOST_SHAPES", 2)
+    ours, reference = on_both(perceptron, f"{device}-library")
+    for count in (1, 2, 3, 3, 2, 1):
+        assert_same(*ours(rows(count)), *reference(rows(count)))
+    assert len(tunings) == 4
+
+
+def test_bench_shows_each_kernel_against_its_floor(device):
+    timing = measure(graphkiln.load(MODEL, device=f"{device}-library"), pictures(1), 0)
+    [step] = timing.steps
+    assert "Conv Add Relu" in [kernel.ops for kernel in step.kernels]
+    assert all(kernel.ms > 0 and kernel.floor_ms > 0 for kernel in step.kernels)
+    assert "'network_1/conv0/Conv2D': Conv Add Relu" in str(timing)
+
+
+@pytest.mark.gpu
+def test_a_saved_engine_needs_no_compiler_and_no_tuner(tmp_path, monkeypatch):
+    from graphkiln.runtime.cuda.device import gpu
+
+    engine = graphkiln.build(MODEL, device="cuda", precision="fp16", shapes={"picture": "1..8x8x8"})
+    engine.save(tmp_path / "model.engine")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    monkeypatch.setattr(gpu, "_FUNCTIONS", {})
+    monkeypatch.setattr(gpu, "compile_all", None)
+    monkeypatch.setattr(Tuner, "seconds", None)
+    loaded = graphkiln.load(tmp_path / "model.engine", device="cuda")
+    for count in (1, 5, 8):
+        np.testing.assert_array_equal(*loaded.run(pictures(count)).values(), *engine.run(pictures(count)).values())
+
+
+@pytest.mark.gpu
+def test_an_engine_from_another_card_is_tuned_again(tmp_path, monkeypatch, caplog):
+    from graphkiln.runtime.cuda.device import gpu
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "Target", lambda name, *args, real=gpu.Target, **more: real("Another card", *args, **more))
+        graphkiln.build(MODEL, device="cuda", precision="fp32").save(tmp_path / "model.engine")
+    with caplog.at_level(logging.WARNING):
+        loaded = graphkiln.load(tmp_path / "model.engine", device="cuda")
+    loaded.prepare()
+    assert "tuned on Another card" in caplog.text
+    assert_same(*loaded.run(pictures(1)).values(), *graphkiln.load(MODEL, device="cpu").run(pictures(1)).values())
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_fails_that_call_alone():
+    def outer_product(net):
+        x = net.ReduceSum(net.given(1, 6), [1])
+        square = net.MatMul(x, net.Transpose(x, perm=[1, 0]))
+        return net.MatMul(square, x)
+
+    ours, reference = on_both(outer_product, "cuda-library")
+    with pytest.raises(DeviceError, match="out of memory"):
+        ours(rows(500_000))
+    assert_same(*ours(rows(3)), *reference(rows(3)))
