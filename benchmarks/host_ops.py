@@ -7,7 +7,6 @@ The two take turns, so that both meet the same load. TensorFlow runs a session w
 
 import argparse
 import json
-import statistics
 import time
 from pathlib import Path
 
@@ -26,10 +25,8 @@ def both(folder, case, inputs, outputs):
         if case["kind"] == "saved_model":
             tags = case.get("tags", ["serve"])
             signature = tf.saved_model.load(session, tags, str(model)).signature_def[case["signature"]]
-            feeds, fetches = (
-                [signature.inputs[key].name for key in inputs],
-                [signature.outputs[key].name for key in outputs],
-            )
+            feeds = [signature.inputs[key].name for key in inputs]
+            fetches = [signature.outputs[key].name if key in signature.outputs else f"{key}:0" for key in outputs]
             where = {"signature": case["signature"], "tags": tags, "outputs": outputs}
         else:
             tf.import_graph_def(tf.GraphDef.FromString(model.read_bytes()), name="")
@@ -40,15 +37,17 @@ def both(folder, case, inputs, outputs):
 
 
 def medians(calls, seconds):
+    """For each call: the time that passes, and the CPU time of all threads."""
     times = [[] for _ in calls]
     for _ in range(TURNS):
         for call, taken in zip(calls, times, strict=True):
             call()
             end = time.perf_counter() + seconds / TURNS / len(calls)
             while (start := time.perf_counter()) < end:
+                cpu = time.process_time()
                 call()
-                taken.append(time.perf_counter() - start)
-    return list(map(statistics.median, times))
+                taken.append((time.perf_counter() - start, time.process_time() - cpu))
+    return [np.median(taken, 0) * 1e3 for taken in times]
 
 
 def main():
@@ -56,9 +55,11 @@ def main():
     parser.add_argument("cases", nargs="+", type=Path)
     parser.add_argument("--seconds", type=float, default=3, help="for each case")
     parser.add_argument("--repeat", type=int, default=1, help="make each batch this many times as large")
-    parser.add_argument("--outputs", nargs="+", help="in place of the case's own")
+    parser.add_argument("--outputs", nargs="+", help="keys or nodes, in place of the case's own")
     args = parser.parse_args()
-    print("| Model | graphkiln, ms | TensorFlow, ms | Speed-up |\n|---|---:|---:|---:|")
+    print(
+        "| Model | graphkiln, ms | TensorFlow, ms | graphkiln, CPU ms | TensorFlow, CPU ms |\n|---" + "|---:" * 4 + "|"
+    )
     for folder in args.cases:
         case = json.loads((folder / "case.json").read_text())
         with np.load(folder / "io.npz") as file:
@@ -67,7 +68,7 @@ def main():
         if args.repeat > 1:
             inputs = {name: np.concatenate([each] * args.repeat) for name, each in inputs.items()}
         ours, theirs = medians(both(folder, case, inputs, args.outputs or case["outputs"]), args.seconds)
-        print(f"| {folder.name} | {ours * 1e3:.3f} | {theirs * 1e3:.3f} | {theirs / ours:.2f} |", flush=True)
+        print(f"| {folder.name} | {ours[0]:.2f} | {theirs[0]:.2f} | {ours[1]:.2f} | {theirs[1]:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -112,6 +112,16 @@ def test_a_variable_that_no_answer_depends_on_is_dropped(tmp_path):
     assert run(engine, 3) == 7
 
 
+def test_a_write_that_only_another_signature_reads_still_counts_as_state(tmp_path):
+    model = tf.Module()
+    model.level = tf.Variable(0.0)
+    functions = {"get": lambda x: {"y": x + model.level}, "set": lambda x: {"y": model.level.assign(x)}}
+    signatures = {name: tf.function(each, [tf.TensorSpec([])], autograph=False) for name, each in functions.items()}
+    tf.saved_model.save(model, str(tmp_path / "m"), signatures)
+    assert graphkiln.load(tmp_path / "m", signature="get", device="cpu").executor.state is None
+    assert graphkiln.load(tmp_path / "m", signature="set", device="cpu").executor.state is not None
+
+
 def test_a_write_in_an_arm_that_is_never_taken_leaves_a_constant(tmp_path):
     with session() as opened:
         x, scale = v1.placeholder(tf.float32, []), v1.get_variable("scale", initializer=3.0)

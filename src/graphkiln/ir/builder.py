@@ -132,7 +132,7 @@ class Builder:
             values = [value and self.capture(value) for value in values]
         if not domain and not types and (wide := self.widened(op_type, values, attrs, outputs, allowed_by_onnx)):
             return wide
-        results = [new_value(*each) for each in types or [(None, None)] * outputs]
+        results = [new_value(*each) for each in types or ()] or [new_value(None, None) for _ in range(outputs)]
         attributes = [_attribute(op_type, *item, domain) for item in (attrs or {}).items() if item[1] is not None]
         node = Node(domain, op_type, values, attributes, outputs=results, name=fresh_name("node"))
         node.metadata_props[ORIGIN] = self.origin
@@ -225,21 +225,22 @@ def as_values(op_type: str, inputs: Sequence[Operand]) -> list[Value | None]:
     """Python's numbers and lists take the type of the operands that ONNX requires them to match."""
     formals = _formal_types(op_type)
     kinds = [formals[min(index, len(formals) - 1)] for index in range(len(inputs))]
-    dtypes = {"tensor(int64)": np.dtype(np.int64), "tensor(float)": np.dtype(np.float32)}
+    dtypes: dict[str, np.dtype] = {"tensor(int64)": np.dtype(np.int64), "tensor(float)": np.dtype(np.float32)}
     for kind, operand in zip(kinds, inputs, strict=True):
         if isinstance(operand, Value):
             dtypes[kind] = dtype_of(operand)
     return [
         operand
         if operand is None or isinstance(operand, Value)
-        else new_constant(np.asarray(operand, getattr(operand, "dtype", dtypes.get(kind))))
+        else new_constant(np.asarray(operand, None if hasattr(operand, "dtype") else dtypes.get(kind)))
         for kind, operand in zip(kinds, inputs, strict=True)
     ]
 
 
 @functools.cache
 def _attribute_types(op_type: str) -> dict[str, onnx_ir.AttributeType]:
-    return {name: onnx_ir.AttributeType(int(formal.type)) for name, formal in schema_of(op_type).attributes.items()}
+    formals: Mapping[str, Any] = schema_of(op_type).attributes
+    return {name: onnx_ir.AttributeType(int(formal.type)) for name, formal in formals.items()}
 
 
 def _attribute(op_type: str, name: str, value: Any, domain: str) -> onnx_ir.Attr:

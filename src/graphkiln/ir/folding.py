@@ -62,7 +62,7 @@ def _computed(node: Node, form: bytes, arrays: Sequence[np.ndarray]) -> Sequence
     if node.op_type in IN_NUMPY:
         present = list(itertools.dropwhile(lambda value: value is None, reversed(node.inputs)))[::-1]
         return [IN_NUMPY[node.op_type](*map(constant_of, present), **attributes(node))]
-    given = tuple(value and value.dtype for value in node.inputs)
+    given = tuple(None if value is None else value.dtype for value in node.inputs)
     casts = stand_ins(node.op_type, given, len(node.outputs), sessions.kernel_types)
     types = tuple(wider or dtype for dtype, wider in zip(given, casts[0] if casts else given, strict=True) if dtype)
     session = _session(form, types)
@@ -73,11 +73,13 @@ def _computed_on_strings(node: Node, form: bytes, arrays: Sequence[np.ndarray]) 
     numbering = Numbering()
     numbers = [numbering.numbers(array) if array.dtype == STRING else array for array in arrays]
     session = _session(form, tuple(onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in numbers))
+    if session is None:
+        return None
     try:
-        results = session and zip(node.outputs, sessions.run(session, numbers), strict=True)
+        results = zip(node.outputs, sessions.run(session, numbers), strict=True)
     except sessions.FAILURES:
         return None
-    return results and [numbering.strings(array) if dtype_of(out) == STRING else array for out, array in results]
+    return [numbering.strings(array) if dtype_of(out) == STRING else array for out, array in results]
 
 
 @functools.lru_cache(maxsize=256)

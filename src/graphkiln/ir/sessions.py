@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ FAILURES = (
 )
 
 _FATAL_ONLY = 4
+_ENDS: weakref.WeakKeyDictionary[Any, tuple[list[str], list[str], bool]] = weakref.WeakKeyDictionary()
+"""Asking a session for its inputs and outputs takes as long as a small segment does."""
 
 # Our own rewrites do the work of these wherever it is safe.
 _UNSAFE_OPTIMIZERS = ["ClipQuantRewrite", "ReluQuantRewrite", "ConvMulFusion"]
@@ -69,17 +72,28 @@ def open_session(model: onnx.ModelProto, options: onnxruntime.SessionOptions) ->
 
 
 def run(session: onnxruntime.InferenceSession, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    inputs = dict(zip((entry.name for entry in session.get_inputs()), arrays, strict=True))
-    gives_bfloat16 = any(entry.type == "tensor(bfloat16)" for entry in session.get_outputs())
-    if gives_bfloat16 or any(array.dtype == ml_dtypes.bfloat16 for array in arrays):
-        values = session.run_with_ort_values(None, {name: to_value(array) for name, array in inputs.items()})
+    names, outputs, has_bfloat16 = _ENDS.get(session) or _ENDS.setdefault(session, _ends_of(session))
+    if has_bfloat16:
+        values = session.run_with_ort_values(outputs, dict(zip(names, map(to_value, arrays), strict=True)))
         return [_to_array(value) for value in values]
-    return session.run(None, {name: np.require(array, requirements="CA") for name, array in inputs.items()})
+    return session.run(outputs, dict(zip(names, map(_plain, arrays), strict=True)))
+
+
+def _ends_of(session: onnxruntime.InferenceSession) -> tuple[list[str], list[str], bool]:
+    inputs, outputs = session.get_inputs(), session.get_outputs()
+    has_bfloat16 = any(entry.type == "tensor(bfloat16)" for entry in (*inputs, *outputs))
+    return [entry.name for entry in inputs], [entry.name for entry in outputs], has_bfloat16
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """Contiguous and aligned, as it nearly always is already."""
+    is_plain = isinstance(array, np.ndarray) and (flags := array.flags).c_contiguous and flags.aligned
+    return array if is_plain else np.require(array, requirements=("C", "A"))
 
 
 def to_value(array: np.ndarray) -> onnxruntime.OrtValue:
     """ONNX Runtime does not know NumPy's bfloat16 and float8, which therefore travel as bits."""
-    array = np.require(array, requirements="CA")
+    array = _plain(array)
     if array.dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):
         element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), element)

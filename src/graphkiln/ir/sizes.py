@@ -100,7 +100,7 @@ def _arithmetic(function: Callable[[int, int], int], neutral: int, commutes: boo
             return function(a, b)
         return a if b == neutral else b if a == neutral and commutes else fresh_name(_COMPUTED)
 
-    return lambda node, a, b: np.frompyfunc(combine, 2, 1)(a, b)
+    return lambda node, a, b: np.asarray(np.frompyfunc(combine, 2, 1)(a, b), object)
 
 
 def _gather(node: Node, sizes: np.ndarray, indices: np.ndarray) -> np.ndarray | None:
@@ -196,7 +196,7 @@ def _may_be_free(size: Dim) -> bool:
 
 def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> list[Dim | None]:
     rank = max(len(first), len(second))
-    pairs = zip(*([1] * (rank - len(shape)) + list(shape) for shape in (first, second)), strict=True)
+    pairs = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in (first, second)), strict=True)
     return [
         b if a in (1, b) else a if b == 1 or isinstance(a, int) else b if isinstance(b, int) else None for a, b in pairs
     ]

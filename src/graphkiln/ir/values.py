@@ -98,7 +98,8 @@ def may_agree(first: Sequence[Dim | None], second: Sequence[Dim | None]) -> bool
 
 def spec_of(value: Value) -> TensorSpec:
     shape = shape_of(value)
-    return TensorSpec(dtype_of(value), shape and tuple(dim if isinstance(dim, int) else None for dim in shape))
+    sizes = tuple(dim if isinstance(dim, int) else None for dim in shape or ())
+    return TensorSpec(dtype_of(value), None if shape is None else sizes)
 
 
 def constant_of(value: Value | None) -> np.ndarray | None:

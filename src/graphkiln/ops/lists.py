@@ -6,6 +6,7 @@ one tensor, reads go to that instead. The host ops are then unused, and the usua
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from onnx_ir import Value
@@ -43,7 +44,7 @@ def shape_operand(op: Op, shape: Shape | None) -> Value:
     return op.constant(-1 if shape is None else [-1 if size is None else size for size in shape], np.int64)
 
 
-def new(op: Op, dtype: np.dtype, length: Value, shape: Value, limit: Value | None = None, **traits: bool) -> Value:
+def new(op: Op, dtype: np.dtype, length: Value, shape: Value, limit: Value | None = None, **traits: Any) -> Value:
     """A list whose elements read as zeros until they are written. It may not grow past a `limit` that is >= 0."""
     limit = limit or op.constant(-1, np.int32)
     known_limit, length = constant_of(limit), scalar(op, op.cast(length, np.int32))
@@ -143,7 +144,7 @@ def concat(op: Op, items: Value, dtype: np.dtype, shape: Value, leading: Value |
     expected = _element_shape(known_of(items, dtype), shape)
     expected = expected and (None, *expected[1:])
     inputs = [items, leading or op.constant([], np.int64), shape, shape_operand(op, expected)]
-    return op.host("ListConcat", inputs, [(dtype, expected), (np.dtype(np.int64), [None])])
+    return op.host("ListConcat", inputs, [(dtype, expected), (np.dtype(np.int64), (None,))])
 
 
 @dataclass(frozen=True)

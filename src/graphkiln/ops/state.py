@@ -55,6 +55,7 @@ class Call:
         """Keep the slots that a later call's answer can depend on. A count of calls that nothing reads is dropped."""
         op, seen = self._op, set()
         pending = [*(value.producer() for value in outputs), *filter(has_effect, op.graph)] if self._reads else []
+        pending += [node for node, slot in self._reads.items() if slot.key in op.resources.shared]
         while pending:
             if (node := pending.pop()) is None or node in seen:
                 continue

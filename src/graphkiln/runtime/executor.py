@@ -7,6 +7,7 @@ import numpy as np
 from onnx_ir import Graph, Node
 
 from graphkiln.errors import InputError
+from graphkiln.ir import groups
 from graphkiln.ir.effects import WRITE_STATE, has_effect, only_checks
 from graphkiln.ir.replay import cut, needed_for
 from graphkiln.ir.values import constant_of, operands
@@ -22,7 +23,11 @@ from graphkiln.runtime.steps import step_runner
 
 
 class Executor:
-    def __init__(self, graph: Graph, accelerator: Accelerator | None, plan: Plan | None = None) -> None:
+    def __init__(
+        self, graph: Graph, accelerator: Accelerator | None, plan: Plan | None = None, *, is_round: bool = False
+    ) -> None:
+        """`is_round` tells that other rounds of its loop run beside it, and so already fill the cores."""
+        self._is_round = is_round
         self.accelerator = accelerator
         if accelerator is None and plan is None:
             lay_out(graph)
@@ -54,10 +59,12 @@ class Executor:
 
     def _runner(self, segment: Segment) -> Runner:
         if segment.bodies:
-            bodies = {name: Executor(plan.graph, self.accelerator, plan) for name, plan in segment.bodies.items()}
+            is_round, plans = self._is_round or "work" in segment.bodies, segment.bodies.items()
+            bodies = {name: Executor(plan.graph, self.accelerator, plan, is_round=is_round) for name, plan in plans}
             return step_runner(segment, bodies)
         if segment.where == CPU:
-            return CpuRunner(segment.graph)
+            is_light = self._is_round and not any(node.op_type in groups.HEAVY for node in segment.graph.all_nodes())
+            return CpuRunner(segment.graph, threads=1 if is_light else 0)
         if segment.where == PYTHON:
             return HostRunner(segment.graph)
         assert self.accelerator is not None

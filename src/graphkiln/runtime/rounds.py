@@ -15,7 +15,8 @@ from graphkiln.ir.effects import only_checks
 from graphkiln.ir.replay import cut, needed_for
 from graphkiln.ir.values import HOST
 
-Given, Result = TypeVar("Given"), TypeVar("Result")
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 
 _DECODE = "DecodeImage"  # it lets go of Python's lock, as few host ops do
 # Those that neither change a list, nor draw on a generator, nor keep anything else.

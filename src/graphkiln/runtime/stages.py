@@ -71,7 +71,8 @@ def staged(found: Survey, nodes: Sequence[Node]) -> list[tuple[str, list[Node]]]
 
 
 def _loose(found: Survey, nodes: Sequence[Node]) -> set[Node]:
-    loose, tied = set(), set()
+    loose: set[Node] = set()
+    tied: set[Node] = set()
     for node in nodes:
         if found.placements[node].where in (CPU, PYTHON):
             continue

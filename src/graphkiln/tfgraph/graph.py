@@ -62,6 +62,8 @@ class Resources:
     """Those that a call may change."""
     lasting: frozenset[str] = frozenset()
     """Of those, the ones that outlast the call."""
+    shared: frozenset[str] = frozenset()
+    """Of those, the ones that another signature uses. Whoever offers both must learn that this one writes them."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Recover nested branches and loops from a flat graph's Switch, Merge, Enter and Exit nodes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -135,29 +136,29 @@ class _Nesting:
         Branches on one predicate may follow each other, so Merges go together only if they share work.
         """
         groups: dict[str, list[Node]] = {}
-        owners: dict[tuple[int, str], str] = {}
+        owners: dict[int, dict[str, str]] = defaultdict(dict)
         for node in self._nodes.values():
             depth = self._depth(node.name)
             if node.op == "Exit":
                 shared = [self._loop_cond(node)]
             elif node.op == "Merge" and any(len(self._contexts.of(ref)) > depth for ref in node.inputs):
-                shared = self._inside([node], depth, lambda name, depth=depth: (depth, name) in owners)
+                shared = self._inside([node], depth, owners[depth])
             else:
                 continue
             groups[node.name] = [node]
             for work in shared:
                 if work.op not in (*SWITCHES, "Const", "Identity", "NoOp"):
-                    _unite(groups, owners.setdefault((depth, work.name), node.name), node.name)
+                    _unite(groups, owners[depth].setdefault(work.name, node.name), node.name)
         return groups
 
-    def _inside(self, ends: Sequence[Node], depth: int, is_known: Callable[[str], bool]) -> list[Node]:
+    def _inside(self, ends: Sequence[Node], depth: int, known: Collection[str] = ()) -> list[Node]:
         """The nodes deeper than `depth` that `ends` need, short of what those that are known need."""
 
         def deeper(node: Node) -> list[str]:
             return [name for name in self._contexts.needs(node) if self._depth(name) > depth]
 
         def lookup(name: str) -> Node:
-            return Node(name, "", after=[] if is_known(name) else deeper(self._nodes[name]))
+            return Node(name, "", after=[] if name in known else deeper(self._nodes[name]))
 
         return [self._nodes[node.name] for node in ancestry(lookup, [name for end in ends for name in deeper(end)])]
 
@@ -175,7 +176,7 @@ class _Nesting:
         arms, needs = [], [guard.selector.node] if contexts.producer(guard.selector) else []
         for port in range(guard.ports or 2):
             sources: dict[Ref, Ref | int] = {}
-            roots = []
+            roots: list[str] = []
             for merge in merges:
                 index = self._input_from(merge, guard._replace(port=port))
                 sources |= {Ref(merge.name): merge.inputs[index], Ref(merge.name, 1): index}
@@ -206,14 +207,15 @@ class _Nesting:
 
     def _loop(self, exits: list[Node]) -> tuple[Loop, list[str]]:
         contexts, depth, loop_cond = self._contexts, self._depth(exits[0].name), self._loop_cond(exits[0])
-        inside = self._inside(exits, depth, lambda name: False)
+        inside = self._inside(exits, depth)
         merges = [node for node in inside if contexts.back_edge(node) and self._depth(node.name) == depth + 1]
         exits_of: dict[str, list[Ref]] = {merge.name: [] for merge in merges}
         for end in exits:
             if (name := self._switched(end.inputs[0], 0)) not in exits_of:
                 raise _irregular(end)
             exits_of[name].append(Ref(end.name))
-        enters, variables = [], []
+        enters: list[str] = []
+        variables = []
         for merge in merges:
             following = contexts.back_edge(merge)
             enter = next(filter(None, (contexts.made_by(ref, "Enter") for ref in merge.inputs)), None)

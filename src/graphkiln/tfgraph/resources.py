@@ -5,15 +5,18 @@ as the outputs need. A variable that neither the init op nor the outputs write i
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from graphkiln.errors import ModelError
 from graphkiln.formats.assets import Assets, asset_paths
 from graphkiln.formats.source import Source
 from graphkiln.formats.tensors import TfType, encode_tensor
 from graphkiln.signature import STRING
+from graphkiln.tfgraph.endpoints import described, signature_names
 from graphkiln.tfgraph.flatten import FlatGraph
 from graphkiln.tfgraph.graph import Node, Ref, Resources, ancestry
 from graphkiln.tfgraph.restore import SavedValues, shared_identity
@@ -49,8 +52,8 @@ def with_resources(nodes: list[Node], graph: FlatGraph, source: Source) -> tuple
     """`nodes` with constants in place of the variables that never change, and all else that they start from."""
     assets, changed = Assets(source.path), list(_targets(graph, nodes))
     # Freezing leaves the updates of moving averages in place, with constants for their variables.
-    thawed = {node.name: node.attrs.get("value") for node in changed if node.op == "Const"}
-    thawed = {name: value for name, value in thawed.items() if isinstance(value, np.ndarray)}
+    frozen = {node.name: node.attrs.get("value") for node in changed if node.op == "Const"}
+    thawed = {name: value for name, value in frozen.items() if isinstance(value, np.ndarray)}
     nodes = [_variable_like(node.name, thawed[node.name]) if node.name in thawed else node for node in nodes]
     written = frozenset(map(shared_identity, changed))
     initializing = _initialization(graph, source, nodes)
@@ -59,7 +62,8 @@ def with_resources(nodes: list[Node], graph: FlatGraph, source: Source) -> tuple
     everything = list({node.name: node for node in (*initializing, *nodes)}.values())
     saved = SavedValues(graph, source)
     assigned = set(map(shared_identity, _targets(graph, (node for node in everything if node.op in _ASSIGNS))))
-    makers, constant = [], []
+    makers: list[Node] = []
+    constant: list[Node] = []
     for node in (node for node in everything if node.op in _MAKERS):
         is_made = node.op not in VARIABLE_OPS or node.name in thawed or shared_identity(node) in assigned
         (makers if is_made or (shared_identity(node) in set_up and node.name in saved) else constant).append(node)
@@ -76,7 +80,17 @@ def with_resources(nodes: list[Node], graph: FlatGraph, source: Source) -> tuple
     constants = {node.name: node for node in (*freeze(constant, graph, source), *_asset_constants(source))}
     nodes, setup = ([constants.get(node.name, node) for node in each] for each in (nodes, setup))
     passing = {shared_identity(node) for node in makers if node.op == "TemporaryVariable"}
-    return nodes, Resources(assets, setup, written, written - passing)
+    shared = written.intersection(_of_other_signatures(graph, source, nodes)) if written else written
+    return nodes, Resources(assets, setup, written, written - passing, shared)
+
+
+def _of_other_signatures(graph: FlatGraph, source: Source, nodes: Sequence[Node]) -> Iterator[str]:
+    own = {node.name for node in nodes}
+    for name in signature_names(source.meta_graph):
+        with suppress(ModelError):  # one that cannot be loaded shares nothing
+            ends = [graph.resolve(end.ref) for end in described(source.meta_graph.signature_def[name].outputs).values()]
+            if not own.issuperset(ref.node for ref in ends):
+                yield from (shared_identity(node) for node in graph.needed(ends) if node.op in _MAKERS)
 
 
 def _is_saved(node: Node, saved: SavedValues) -> bool:

@@ -16,15 +16,18 @@ from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import operands, origin
 from graphkiln.runtime.cpu.integers import SESSION_SETTINGS, with_integer_kernels
 from graphkiln.runtime.cpu.kernel_gaps import runnable
+from graphkiln.runtime.cpu.slow_kernels import with_fast_kernels
 from graphkiln.runtime.cpu.weights import lend
 from graphkiln.signature import STRING
 
 
 class CpuRunner:
-    def __init__(self, graph: Graph, trace: Path | None = None) -> None:
-        graph = with_integer_kernels(runnable(graph))
+    def __init__(self, graph: Graph, trace: Path | None = None, *, threads: int = 0) -> None:
+        """With no number of `threads`, it takes one for each core."""
+        graph = with_integer_kernels(with_fast_kernels(runnable(graph)))
+        self._origins = {node.name: origin(node) for node in graph.all_nodes()}
         # A node that ONNX Runtime has rewritten is named after its output.
-        self._origins = {each.name: origin(node) for node in graph.all_nodes() for each in (node, *node.outputs)}
+        self._origins |= {value.name: origin(node) for node in graph.all_nodes() for value in node.outputs}
         proto, weights = to_proto(graph)
         standardize(proto.graph)
         self._numbering = Numbering() if _has_strings(graph) else None
@@ -33,6 +36,7 @@ class CpuRunner:
             self._numbering.convert(proto.graph)
         self._lent = lend(graph, proto.graph, weights)
         options = sessions.quiet_options()
+        options.intra_op_num_threads = threads
         # Between calls, the cores belong to whoever reads the next request.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         for key, value in SESSION_SETTINGS.items():

@@ -81,7 +81,13 @@ def places(lengths: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 def as_sparse(lengths: Sequence[int] | np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The indices, values and shape of a sparse matrix whose rows have these `lengths`."""
-    return np.stack(places(lengths), 1), values, np.array([len(lengths), np.max(lengths, initial=0)], np.int64)
+    lengths = np.asarray(lengths, np.int64)
+    indices, width = np.zeros((len(values), 2), np.int64), int(lengths.max(initial=0))
+    if width > 1:
+        indices[:, 0], indices[:, 1] = places(lengths)
+    else:  # as for most features
+        (indices[:, 0],) = lengths.nonzero()
+    return indices, values, np.array([len(lengths), width], np.int64)
 
 
 def quoted(text: bytes) -> str:

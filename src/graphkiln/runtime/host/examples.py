@@ -45,9 +45,11 @@ class _Wanted:
 
     def values_of(self, feature: Any, number: int) -> Row:
         kind = None if feature is None else feature.WhichOneof("kind")
-        if kind not in (None, self.kind):
+        if kind == self.kind:
+            return getattr(feature, self.kind).value[:]
+        if kind is not None:
             raise self.fault(number, f"is a {kind}, and the model takes a {self.kind}")
-        return None if kind is None else getattr(feature, kind).value[:]
+        return None
 
     def joined(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
         """The length of each row, and all their values."""

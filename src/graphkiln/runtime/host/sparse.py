@@ -18,7 +18,7 @@ def check_sparse(indices: np.ndarray, values: np.ndarray | None, shape: np.ndarr
         sizes = np.asarray(shape).tolist()
         raise InputError(f"indices of shape {list(indices.shape)}{count} and the shape {sizes} are no sparse tensor")
     outside = (indices < 0) | (indices >= shape)
-    if outside.any():
+    if np.count_nonzero(outside):
         index = indices[outside.any(1)][0].tolist()
         raise InputError(f"the index {index} is out of range for the shape {np.asarray(shape).tolist()}")
 
@@ -31,7 +31,7 @@ def check_order(indices: np.ndarray, shape: np.ndarray | Sequence[int]) -> None:
 
 def flattened(indices: np.ndarray, shape: np.ndarray | Sequence[int]) -> np.ndarray:
     """Each index as one number, in row-major order."""
-    sizes = list(map(int, shape))
+    sizes = np.asarray(shape).tolist()
     return indices @ np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], np.int64)
 
 
@@ -45,10 +45,10 @@ def to_dense(
 ) -> np.ndarray:
     indices = indices if indices.ndim == 2 else indices.reshape(-1, 1)
     check_sparse(indices, values if values.ndim else None, shape)
-    dense = filled(shape, default.reshape(()))
-    if validate:
+    dense, flat = filled(items(shape), default.reshape(())), flattened(indices, shape)
+    if validate and np.count_nonzero(flat[1:] <= flat[:-1]):
         check_order(indices, shape)
-    dense.reshape(-1)[flattened(indices, shape)] = values
+    dense.reshape(-1)[flat] = values
     return dense
 
 
@@ -73,7 +73,9 @@ def fill_empty_rows(indices: np.ndarray, values: np.ndarray, shape: np.ndarray, 
     rows, (count,) = indices if indices.ndim == 1 else indices[:, 0], check_size(items(shape)[:1])
     check_sparse(rows[:, None], values, [count])
     is_empty = np.bincount(rows, minlength=count) == 0
-    empty = np.flatnonzero(is_empty)
+    (empty,) = is_empty.nonzero()
+    if not empty.size and not np.count_nonzero(rows[1:] < rows[:-1]):
+        return indices, values, is_empty, np.arange(len(rows))
     added = np.zeros((len(empty), *indices.shape[1:]), np.int64)
     (added if added.ndim == 1 else added[:, 0])[:] = empty
     order = np.argsort(np.concatenate([rows, empty]), kind="stable")

@@ -65,7 +65,7 @@ def split_at_any(x: np.ndarray, delimiters: np.ndarray, *, skip_empty: int) -> t
     if not marks:
         return _tokens([_single_bytes(text) for text in items(x)])
     alike = bytes.maketrans(marks, marks[:1] * len(marks))
-    rows = [text.translate(alike).split(marks[:1]) if text else [] for text in items(x)]
+    rows: list[list[bytes]] = [text.translate(alike).split(marks[:1]) if text else [] for text in items(x)]
     return _tokens([list(filter(None, row)) for row in rows] if skip_empty else rows)
 
 
