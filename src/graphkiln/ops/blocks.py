@@ -8,10 +8,10 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
-from graphkiln.ir.values import Dim, assume_rank, dims_of, rank_of, static_shape
+from graphkiln.ir.values import Dim, assume_rank, dims_of, dtype_of, rank_of, static_shape
 from graphkiln.ops.dilation import Interleaving, as_dilated_convolution
 from graphkiln.ops.extents import shaped
-from graphkiln.ops.operands import Layout, known_ints, size_along, vector
+from graphkiln.ops.operands import Layout, count_of, known_ints, positions, size_along, vector
 from graphkiln.ops.registry import Op, lowers
 
 
@@ -27,6 +27,10 @@ def between_space_and_depth(
         _check_multiples([channels], block_size**2)
     else:
         _check_multiples(space, block_size)
+    if dtype_of(x).kind in "iu" and dtype_of(x).itemsize == 8:  # ONNX Runtime moves doubles, but not these
+        places = op.cast(op.reshape(positions(op, count_of(op, op.Shape(x))), op.Shape(x)), np.float64)
+        moved = op.emit(op.node.op, [places], {"blocksize": block_size})[0]
+        return layout.leave(op, op.Gather(op.reshape(x, [-1]), op.cast(moved, np.int64)))
     return layout.leave(op, op.emit(op.node.op, [x], {"blocksize": block_size})[0])
 
 

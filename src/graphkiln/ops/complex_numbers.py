@@ -29,7 +29,7 @@ _LINEAR = (
     "SelectV2 Slice SpaceToBatchND SpaceToDepth Split SplitV Squeeze StridedSlice Sub Sum Tile Transpose Unpack "
     "ZerosLike Diag DiagPart DynamicPartition DynamicStitch MatrixBandPart MatrixDiag MatrixDiagPart MatrixDiagPartV3 "
     "MatrixDiagV3 MatrixSetDiag MatrixSetDiagV3 ReverseSequence SegmentSum TensorScatterAdd TensorScatterUpdate "
-    "UnsortedSegmentSum"
+    "ExtractImagePatches OneHot SegmentMean UnsortedSegmentSum"
 ).split()
 
 
@@ -169,7 +169,9 @@ def exponential(op: Op, z: Value) -> Value:
     return joined(op, op.Mul(op.Exp(real), op.Cos(imaginary)), op.Mul(op.Exp(real), op.Sin(imaginary)))
 
 
-@lowers_complex(*"Cos Cosh Expm1 Log Log1p Pow Rsqrt Sigmoid Sin Sinh Sqrt Tan Tanh".split())
+@lowers_complex(
+    *"Acos Acosh Asin Asinh Atan Atanh Cos Cosh Expm1 Log Log1p Pow Rsqrt Sigmoid Sin Sinh Sqrt Tan Tanh".split()
+)
 def on_the_host(op: Op, *inputs: Value) -> Value:
     shape = shape_of(op.Add(parts(op, inputs[0])[0], parts(op, inputs[-1])[0]))
     return op.host("ComplexFunction", inputs, [(dtype_of(inputs[0]), shape)], name=op.node.op)[0]

@@ -62,7 +62,10 @@ def recurrent_network(
 
     x, *states = (in_order(op.cast(each, np.float32)) for each in (x, hidden, cell)[: 2 + (rnn_mode == "lstm")])
     attrs: dict[str, object] = {"hidden_size": units, "direction": "forward" if ways == 1 else direction}
-    attrs |= {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"] * ways}}.get(rnn_mode, {})
+    if rnn_mode == "gru":
+        attrs["linear_before_reset"] = 1
+    elif rnn_mode == "rnn_relu":
+        attrs["activations"] = ["Relu"] * ways
     finals = []
     for index, weights in enumerate(_layers(op, params, _GATES[rnn_mode], stacked // ways, ways, width, units)):
         initial = [part(op, state, index * ways, (index + 1) * ways) for state in states]

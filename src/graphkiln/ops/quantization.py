@@ -157,7 +157,7 @@ def shrink(op: Op, x: Value, low: Value, high: Value, *, out_type: TfType) -> tu
 def requantize(
     op: Op, x: Value, low: Value, high: Value, new_low: Value, new_high: Value, *, out_type: TfType
 ) -> tuple[Value, ...]:
-    if (dtype_of(x), out_type.numpy) != (np.int32, np.uint8):
+    if dtype_of(x) != np.int32 or out_type.numpy != np.uint8:
         raise UnsupportedError("only qint32 can be requantised, and only to quint8")
     old, new = Range.of(op, low, high), Range.of(op, new_low, new_high)
     width = new.width(op)

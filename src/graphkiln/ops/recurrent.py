@@ -39,10 +39,9 @@ class _Lstm:
         show, squashed = gate("o", cell), op.Tanh(cell)
         return [admit, cell, keep, show, fresh, squashed, op.Mul(show, squashed)]
 
-    def run(
-        self, op: Op, steps: Value, x: Value, cell: Value, hidden: Value, weights: Value, bias: Value
-    ) -> list[Value]:
+    def run(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
         """`step` at each time, with zeros from `steps` on."""
+        steps, x, cell, hidden, weights, *_, bias = inputs
         shape = [assume_rank(x, 3)[0], *assume_rank(cell, 2)]
         assume_rank(hidden, 2)
         width, steps = size_along(op, x, 2), scalar(op, steps)
@@ -82,12 +81,12 @@ def lstm_cell(
 def lstm_sequence(
     op: Op, *inputs: Value, forget_bias: float = 1.0, cell_clip: float = 3.0, use_peephole: bool = False
 ) -> list[Value]:
-    return _Lstm("icfo", forget_bias, cell_clip, inputs[5:8] if use_peephole else ()).run(op, *inputs[:5], inputs[-1])
+    return _Lstm("icfo", forget_bias, cell_clip, inputs[5:8] if use_peephole else ()).run(op, inputs)
 
 
 @lowers("BlockLSTMV2")
 def lstm_sequence_v2(op: Op, *inputs: Value, cell_clip: float = 0.0, use_peephole: bool = False) -> list[Value]:
-    return _Lstm("ifco", 0, cell_clip, inputs[5:8] if use_peephole else ()).run(op, *inputs[:5], inputs[-1])
+    return _Lstm("ifco", 0, cell_clip, inputs[5:8] if use_peephole else ()).run(op, inputs)
 
 
 @lowers("GRUBlockCell")

@@ -13,6 +13,7 @@ from graphkiln.ops.guards import guarded
 from graphkiln.ops.operands import positions
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.resizing import Axis, axes_of, check_alignment
+from graphkiln.ops.transcendental import polynomial
 
 _CUBIC_STEPS = 1024  # TensorFlow looks its bicubic weights up in a table
 _LEAST_TOTAL = 1000 * float(np.finfo(np.float32).tiny)
@@ -98,16 +99,9 @@ def _resample(axis: Axis, x: Value, taps: Value, weights: Value) -> Value:
     return op.ReduceSum(weighted, [axis.index + 1], keepdims=0)
 
 
-def _polynomial(op: Op, x: Value, first: float, *rest: float) -> Value:
-    result = op.constant(first, np.float32)
-    for coefficient in rest:
-        result = op.Add(op.Mul(result, x), coefficient)
-    return result
-
-
 def _spline(op: Op, distance: Value, near: tuple[float, ...], far: tuple[float, ...]) -> Value:
-    beyond_one = op.Where(op.Less(distance, 2), _polynomial(op, distance, *far), 0)
-    return op.Where(op.Less(distance, 1), _polynomial(op, distance, *near), beyond_one)
+    beyond_one = op.Where(op.Less(distance, 2), polynomial(op, distance, *far), 0)
+    return op.Where(op.Less(distance, 1), polynomial(op, distance, *near), beyond_one)
 
 
 def _cubic(op: Op, distance: Value, a: float) -> Value:
@@ -125,7 +119,7 @@ _FILTERS: dict[str, tuple[float, Callable[[Op, Value], Value]]] = {
     "box": (1, lambda op, distance: op.Mul(op.Add(op.Sign(op.Sub(0.5, distance)), 1), 0.5)),
     "gaussian": (
         1.5,
-        lambda op, distance: op.Where(op.Less(distance, 1.5), op.Exp(_polynomial(op, distance, -2, 0, 0)), 0),
+        lambda op, distance: op.Where(op.Less(distance, 1.5), op.Exp(polynomial(op, distance, -2, 0, 0)), 0),
     ),
     "keyscubic": (2, partial(_cubic, a=-0.5)),
     "mitchellcubic": (2, partial(_spline, near=(7 / 6, -2, 0, 8 / 9), far=(-7 / 18, 2, -10 / 3, 16 / 9))),

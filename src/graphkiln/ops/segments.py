@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import Value
 
+from graphkiln.errors import UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.faults import Fault
 from graphkiln.ir.values import assume_rank, dtype_of, is_float, shape_of
@@ -19,6 +20,8 @@ _COMBINERS = {"Max": "max", "Min": "min", "Prod": "mul", "Sum": "add"}
 def _combined(op: Op, kind: str, rows: Value, ids: Value, count: Value) -> Value:
     """A segment with no rows gets the value that changes nothing, or the furthest finite one."""
     dtype = dtype_of(rows)
+    if dtype.kind == "c":
+        raise UnsupportedError("complex numbers are not supported")
     if kind in ("Mean", "SqrtN"):
         wide = op.cast(rows, np.float32) if is_float(rows) and dtype.itemsize < 4 else rows
         totals, sizes = _combined(op, "Sum", wide, ids, count), _sizes(op, ids, count)

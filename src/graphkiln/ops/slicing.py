@@ -1,6 +1,7 @@
 """Taking a box out of a tensor."""
 
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 from onnx_ir import Value
@@ -19,7 +20,7 @@ Span = tuple[Size, Size, Size]
 """A start, an end and a step, as ONNX reads them."""
 
 
-def sliced(op: Op, x: Value, spans: dict[int, Span]) -> Value:
+def sliced(op: Op, x: Value, spans: Mapping[int, Span]) -> Value:
     """Axes that are taken whole are left out, so that their sizes stay known."""
     spans = {axis: span for axis, span in spans.items() if span != (0, _LAST, 1)}
     if not spans:

@@ -95,11 +95,18 @@ def erfc(op: Op, x: Value) -> Value:
         return _on_host(op, "Erfc", x)
     wide = op.cast(x, np.float32)
     t = op.Div(2, op.Add(op.Abs(wide), 2))
-    *rest, leading = _erfc_correction()
-    correction = functools.reduce(lambda total, term: op.Add(op.Mul(t, total), term), reversed(rest), leading)
+    correction = polynomial(op, t, *reversed(_erfc_correction()))
     tail = op.Mul(t, op.Exp(op.Sub(correction, op.Mul(wide, wide))))
     result = op.cast(op.Where(op.Less(wide, 0), op.Sub(2, tail), tail), dtype_of(x))
     result.meta[ERFC_OF] = x
+    return result
+
+
+def polynomial(op: Op, x: Value, first: float, *rest: float) -> Value:
+    """The coefficients start at the highest power."""
+    result = op.constant(first, dtype_of(x))
+    for coefficient in rest:
+        result = op.Add(op.Mul(result, x), coefficient)
     return result
 
 

@@ -8,7 +8,8 @@ from onnx_ir import Value
 
 from graphkiln.ir.values import assume_rank, dims_of, dtype_of
 from graphkiln.ops.extents import shaped, stated_sizes
-from graphkiln.ops.operands import count_of, positions, size_along, unwrapped, vector
+from graphkiln.ops.hosting import hosted
+from graphkiln.ops.operands import count_of, int64_vector, positions, size_along, sizes_in, unwrapped, vector, zero_of
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.resizing import Axis, axes_of
 from graphkiln.ops.rounding import round_half_away
@@ -72,11 +73,7 @@ def project(
     rows, columns = (
         _folded(axis, op.Div(at, depth), fill_mode) for axis, at in zip(axes, (rows, columns), strict=True)
     )
-    read_clamped = _reader(op, x, positions(op, size_along(op, x, 0)), axes)
-
-    def read(rows: Value, columns: Value) -> Value:
-        return op.Where(_within(axes, rows, columns), read_clamped(rows, columns), blank)
-
+    read = _bordered_reader(op, x, axes, blank)
     if interpolation == "NEAREST":
         result = read(round_half_away(op, rows), round_half_away(op, columns))
     else:
@@ -92,6 +89,47 @@ def project_to_same_size(
     """The op of `tf.contrib`."""
     assume_rank(x, 4)
     return project(op, x, transforms, op.Shape(x, start=1, end=3), interpolation=interpolation)
+
+
+@lowers("Addons>Resampler", "Resampler")
+def resample(op: Op, x: Value, points: Value) -> Value:
+    """The op of `tf.contrib`. A point is a column and a row, and there are zeros all around the picture."""
+    axes = axes_of(op, x, op.constant([1, 1]))
+    listed = op.reshape(points, vector(op, size_along(op, x, 0), count_of(op, op.Shape(points, start=1, end=-1)), 2))
+    columns, rows = op.emit("Split", [listed, [1, 1]], {"axis": 2}, outputs=2)
+    values = _bilinear(op, _bordered_reader(op, x, axes, zero_of(x)), rows, columns, op.Ceil)
+    return op.reshape(op.cast(values, dtype_of(x)), vector(op, op.Shape(points, end=-1), size_along(op, x, 3)))
+
+
+@lowers("ExtractGlimpse", "ExtractGlimpseV2")
+def glimpse(
+    op: Op,
+    x: Value,
+    size: Value,
+    offsets: Value,
+    *,
+    centered: bool = True,
+    normalized: bool = True,
+    uniform_noise: bool = True,
+    noise: Literal["uniform", "zero"] = "uniform",
+) -> Value:
+    """Beyond a picture's edge are zeros, or random numbers from its least value to its greatest."""
+    axes, places = axes_of(op, x, size), []
+    by_middle = op.node.op == "ExtractGlimpse" or (centered and normalized)  # or else by the top left corner
+    for axis in axes:
+        at, old = op.Gather(offsets, np.array([axis.index - 1]), axis=1), op.cast(axis.old, np.float32)
+        at = op.Mul(at, old) if normalized else at
+        at = op.Add(op.Mul(at, 0.5 if by_middle else 1), op.Mul(old, 0.5)) if centered else at
+        at = op.Sub(at, op.Mul(op.cast(axis.new, np.float32), 0.5)) if by_middle else at
+        whole = op.cast(op.cast(at, np.int32), np.float32)
+        places.append(op.Unsqueeze(op.Add(whole, axis.pixels()), [3 - axis.index]))
+    blank = op.constant(0, np.float32)
+    if noise == "uniform":
+        shape = vector(op, size_along(op, x, 0), int64_vector(op, size), size_along(op, x, 3))
+        low, high = op.ReduceMin(x, [1, 2, 3]), op.ReduceMax(x, [1, 2, 3])
+        shares = hosted(op, "RandomUniform", [shape], np.float32, sizes_in(shape), dtype_name="float32")
+        blank = op.Add(low, op.Mul(shares, op.Sub(high, low)))
+    return shaped(_bordered_reader(op, x, axes, blank)(*places), [dims_of(x)[0], *stated_sizes(size, 2), dims_of(x)[3]])
 
 
 def _folded(axis: Axis, at: Value, mode: FillMode) -> Value:
@@ -134,6 +172,12 @@ def _reader(op: Op, x: Value, pictures: Value, axes: list[Axis]) -> Reader:
         return op.Gather(pixels, op.Add(op.Mul(lines, across.old), across.inside(columns)))
 
     return read
+
+
+def _bordered_reader(op: Op, x: Value, axes: list[Axis], blank: Value | np.ndarray) -> Reader:
+    """Each picture is read at its own positions, and gives `blank` beyond its edge."""
+    read = _reader(op, x, positions(op, size_along(op, x, 0)), axes)
+    return lambda rows, columns: op.Where(_within(axes, rows, columns), read(rows, columns), blank)
 
 
 def _bilinear(op: Op, read: Reader, rows: Value, columns: Value, following: Callable[[Value], Value]) -> Value:

@@ -57,7 +57,7 @@ case("gelu", lambda x: [tf.nn.gelu(x), tf.nn.gelu(x, approximate=True), tf.nn.si
 case(
     "special-functions",
     lambda x, p: [each("Digamma Lgamma", "x")(x), each("Erfinv Ndtri", "x")(p), tf.math.nextafter(x, 1.0) - x],
-    *(np.float32([-2.5, -1, -0.3, 0.01, 1, 2.5, 40]), np.float32([0, 0.01, 0.3, 0.5, 0.9, 1])),
+    *(np.float32([-2.5, -1, -0.3, 0.01, 1, 2.5, 40]), np.float32([0, 0.01, 0.3, 0.5, 0.9, 1, 1.5, -2])),
 )
 case(
     "doubles",

@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from tests.ops.table import bools, case, floats, ints
 
@@ -186,4 +187,12 @@ case(
 )
 case(
     "bands", lambda x, n: [tf.linalg.band_part(x, *limits) for limits in [(-1, 0), (0, -1), (n, 2)]], CUBE, np.int32(1)
+)
+case(
+    "moving-slices",
+    lambda x, at: [
+        [xla.dynamic_slice(x, starts, [2, 4, 1]), xla.dynamic_update_slice(x, -x[:, 1:3, :1], starts)]
+        for starts in (at, at * 9 - 9)
+    ],
+    *(CUBE, np.int32([0, 1, 3])),
 )

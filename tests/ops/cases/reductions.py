@@ -35,7 +35,7 @@ case(
 for dtype, scale in [(np.uint8, 1), (np.int32, 2**20), (np.int64, 2**55 + 1), (np.float16, 1), (np.float64, 1)]:
     case(
         f"reductions-{dtype.__name__}",
-        lambda x: [[f(x, -1) for f in ARITHMETIC], tf.argmax(x, 1), tf.cumsum(x, 1)],
+        lambda x: [[f(x, -1) for f in ARITHMETIC], tf.reduce_prod(x, -2, True), tf.argmax(x, 1), tf.cumsum(x, 1)],
         ints(2, 3, dtype=dtype) * dtype(scale),
     )
 case(

@@ -91,6 +91,21 @@ for mode in ("CONSTANT", "NEAREST", "REFLECT", "WRAP"):
         *(floats(2, 4, 5, 2), TRANSFORMS),
     )
 
+
+def glimpses(x, offsets):
+    results = [
+        function(
+            input=x, size=[3, 2], offsets=offsets * (1 if unit else 3), centered=centered, normalized=unit, **ZEROS
+        )
+        for function in (tf.raw_ops.ExtractGlimpse, tf.raw_ops.ExtractGlimpseV2)
+        for centered, unit in itertools.product([False, True], repeat=2)
+    ]
+    noisy = tf.raw_ops.ExtractGlimpseV2(input=x, size=[3, 2], offsets=offsets)
+    return [results, tf.where(tf.equal(results[-1], 0), 0.0, noisy), (noisy >= 1) & (noisy <= 2)]
+
+
+ZEROS = {"uniform_noise": False, "noise": "zero"}
+case("glimpses", glimpses, floats(2, 5, 6, 2, low=1), np.float32([[0.3, -0.2], [-0.9, 0.95]]))
 case(
     "colours",
     lambda x: [

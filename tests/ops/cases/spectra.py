@@ -24,6 +24,7 @@ for dtype in (np.complex64, np.complex128):
         lambda z, w: [
             *(z + w, z - w, z * w, z / w, -z, z**w, z * (2 - 1j), tf.square(z), tf.math.reciprocal(z), tf.sign(z)),
             *(tf.exp(z), tf.math.log(z), tf.sqrt(z), tf.math.rsqrt(z), tf.tanh(z), tf.sigmoid(z), tf.sin(z)),
+            *(tf.asin(z), tf.acos(z), tf.atan(z), tf.asinh(z), tf.acosh(z), tf.atanh(z)),
             tf.math.divide_no_nan(z, w * [0, 1, 1]),
             tf.matmul(z, z, transpose_b=True),
             tf.matmul(z[None], z[None], adjoint_a=True),
@@ -43,7 +44,7 @@ case(
         tf.transpose(z, conjugate=True),
         tf.cast(z, tf.complex128),
         tf.cast(z, tf.float32),
-        tf.shape(z),
+        *(tf.shape(z), tf.math.segment_mean(z, [0, 0]), tf.one_hot([1], 2, z[0, 0], z[0, 1])),
         *(tf.einsum("ij,kj->ki", z, z * 1j), tf.einsum("ij->j", z), tf.linalg.diag(z[0]), tf.linalg.band_part(z, 0, 1)),
     ],
     *(complexes(2, 3), floats(2, 3)),

@@ -108,6 +108,7 @@ case(
         raw.SpaceToBatch(input=x, paddings=[[0, 1], [1, 1]], block_size=2),
         raw.BatchToSpace(input=x[:4], crops=[[0, 1], [1, 1]], block_size=2),
         tf.nn.depth_to_space(tf.concat([x, -x], 3), 2),
+        tf.nn.space_to_depth(tf.cast(x[:1, :2], tf.int64) + 2**60, 2),
     ],
     *(ints(6, 3, 4, 2), np.int32([[2, 1], [1, 1]])),
 )

@@ -71,7 +71,7 @@ def lu(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for index in np.ndindex(a.shape[:-2]):
         matrix, order = factors[index], orders[index]
         for at in range(len(matrix)):
-            swap = [at, at + np.argmax(np.abs(matrix[at:, at]))]
+            swap = [at, at + int(np.argmax(np.abs(matrix[at:, at])))]
             matrix[swap], order[swap] = matrix[swap[::-1]], order[swap[::-1]]
             if not matrix[at, at]:
                 raise InputError("its input is not invertible")

@@ -41,7 +41,7 @@ def _scaled_bessel(x: np.ndarray) -> np.ndarray:
 def _quantile(p: float) -> float:
     if 0 < p < 1:
         return statistics.NormalDist().inv_cdf(p)
-    return math.nan if math.isnan(p) else math.copysign(math.inf, p - 0.5)
+    return math.copysign(math.inf, p - 0.5) if p in (0, 1) else math.nan
 
 
 def _inverse_erf(x: np.ndarray) -> np.ndarray:
@@ -80,7 +80,9 @@ def power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 @computes("IntegerProduct")
 def product(x: np.ndarray, axes: np.ndarray, *, keepdims: int) -> np.ndarray:
-    return np.prod(x, tuple(axes.tolist()), x.dtype, keepdims=bool(keepdims))
+    along = tuple(axes.tolist())
+    result = np.prod(x, along, x.dtype)
+    return np.expand_dims(result, along) if keepdims else result
 
 
 @computes("Accumulate")

@@ -32,6 +32,7 @@ def apply(*operands: np.ndarray, name: str) -> np.ndarray:
 
 _FUNCTIONS = {
     **{name: getattr(np, name.lower()) for name in "Cos Cosh Log Log1p Expm1 Sin Sinh Sqrt Tan Tanh".split()},
+    **{name: getattr(np, name.lower()) for name in "Acos Acosh Asin Asinh Atan Atanh".split()},
     "Pow": np.power,
     "Rsqrt": lambda z: 1 / np.sqrt(z),
     "Sigmoid": lambda z: 1 / (1 + np.exp(-z)),
