@@ -198,7 +198,9 @@ def test_a_sampled_mask_is_not_dropout(tmp_path):
     def sampling(x, training):
         return x * 3 * tf.floor(0.5 + tf.random.uniform(tf.shape(x)))
 
-    assert "dropout" not in " ".join(graphkiln.load(write_training(tmp_path, sampling), device="cpu").changes)
+    changes = graphkiln.load(write_training(tmp_path, sampling), device="cpu").changes
+    assert [change.split()[0] for change in changes] == ["Kept", "Left"]
+    assert "random ops that are not dropout: 'random_uniform/RandomUniform'" in changes[1]
 
 
 def test_what_the_caller_feeds_is_left_to_them(tmp_path):

@@ -17,6 +17,7 @@ from graphkiln.formats.source import Source, read_source
 from graphkiln.ir import Model
 from graphkiln.ir.builder import remove_unused
 from graphkiln.ir.replay import cut
+from graphkiln.ir.values import origin
 from graphkiln.ops import lower
 from graphkiln.precision import EIGHT_BIT, Scheme, check_precision
 from graphkiln.rewrite import simplify
@@ -116,6 +117,7 @@ def open_model(path: str | os.PathLike[str], **options: Unpack[ModelOptions]) ->
         source = read_source(path, tags)
         graph = extract(source, inputs=inputs, outputs=outputs, signature=signature, moving_averages=averages)
         model, changes = _lowered(source, graph, ranges)
+        changes = changes + _about_noise(model) if source.kind == "checkpoint" else changes
         opened = Opened(path, Recipe(model, precision, source.kind, ranges, changes=changes), source, graph)
     for change in opened.recipe.changes:
         log.warning("%s", change)
@@ -132,7 +134,7 @@ def _lowered(source: Source, graph: InferenceGraph, ranges: Mapping[str, ShapeRa
     """The model and its changes. A checkpoint's batch size was chosen for training, so it is freed if that is safe."""
 
     def lowered(graph: InferenceGraph) -> Model:
-        stated = {name: endpoint.spec and endpoint.spec.shape for name, endpoint in graph.inputs.items()}
+        stated = {name: end.spec.shape for name, end in graph.inputs.items() if end.spec}
         return lower(graph, {name: _shape_over(each, stated.get(name)) for name, each in ranges.items()})
 
     if source.kind != "checkpoint" or not (batch := fixed_batch(graph)):
@@ -145,6 +147,14 @@ def _lowered(source: Source, graph: InferenceGraph, ranges: Mapping[str, ShapeRa
             return model, [*graph.changes, f"Freed the batch size, which was {batch}."]
     kept = f"Kept the batch size at {batch}, since it could not be shown that each row's answer is its own."
     return lowered(graph), [*graph.changes, kept]
+
+
+def _about_noise(model: Model) -> list[str]:
+    """Noise that serves only training cannot be told from the sampling of a generative model."""
+    drawing = (node for node in model.graph.all_nodes() if node.op_type.startswith(("Random", "TruncatedNormal")))
+    names = dict.fromkeys(map(origin, drawing))
+    advice = "If they serve only training, export the model in inference mode."
+    return [f"Left random ops that are not dropout: {listing(names, 2)}. {advice}"] if names else []
 
 
 def _shape_over(bounds: ShapeRange, stated: Shape | None) -> Shape:
