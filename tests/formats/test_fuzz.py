@@ -166,6 +166,15 @@ def test_a_table_that_would_swell(table, cause):
         read_table(table)
 
 
+@pytest.mark.parametrize("name", ["dtype", "shape"])
+@pytest.mark.parametrize("value", [{"tensor": {"dtype": 1, "tensor_shape": {"dim": [{"size": 2}]}}}, {"s": b"?"}])
+def test_an_attribute_of_another_kind(tmp_path, name, value):
+    nodes = [{"name": "x", "op": "Placeholder", "attr": {"dtype": {"type": 1}, name: value}}]
+    (tmp_path / "model.pb").write_bytes(pb.GraphDef(node=nodes).SerializeToString())
+    with pytest.raises(ModelError, match="'x'"):
+        graphkiln.load(tmp_path / "model.pb", outputs="x")
+
+
 def _field(number, content):
     return varint(number << 3 | 2) + varint(len(content)) + content
 

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from google.protobuf import text_format
 
 import graphkiln
 from graphkiln import ModelError
@@ -122,6 +123,23 @@ def test_a_module_with_no_signature_is_not_guessed_at(tmp_path):
     tf.saved_model.save(model, str(tmp_path))
     with pytest.raises(ModelError, match=r"has no signature.*signatures="):
         graphkiln.load(tmp_path)
+
+
+def test_a_text_saved_model_lists_its_assets_in_expanded_form(tmp_path):
+    (tmp_path / "words.txt").write_text("cat\ndog\n")
+    with session() as opened:
+        path = tf.constant(str(tmp_path / "words.txt"))
+        table = v1.lookup.StaticHashTable(tf.lookup.TextFileInitializer(path, tf.string, -2, tf.int64, -1), -1)
+        x = v1.placeholder(tf.string, [None])
+        signatures = {"serving_default": signature({"words": x}, {"ids": table.lookup(x)})}
+        builder = v1.saved_model.Builder(str(tmp_path / "model"))
+        builder.add_meta_graph_and_variables(opened, ["serve"], signatures, [path], main_op=table.initializer)
+    text = text_format.MessageToString(builder._saved_model)
+    assert "[type.googleapis.com/tensorflow.AssetFileDef]" in text
+    (tmp_path / "model/saved_model.pbtxt").write_text(text)
+    script = "import graphkiln, sys; print(graphkiln.load(sys.argv[1], device='cpu').run({'words': ['dog']})['ids'])"
+    # With TensorFlow imported, protobuf would find the type among TensorFlow's own.
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"]).split() == [b"[1]"]
 
 
 def test_a_sparse_input_goes_as_its_parts(tmp_path):

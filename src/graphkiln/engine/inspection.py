@@ -141,4 +141,5 @@ def _step(plan: Plan, segment: Segment, otherwise: str) -> Step:
 
 
 def _tensors(specs: Mapping[str, TensorSpec | None]) -> dict[str, Tensor]:
-    return {name: Tensor(spec and type_name(spec.dtype), spec and spec.shape) for name, spec in specs.items()}
+    unstated = Tensor(None, None)
+    return {name: Tensor(type_name(spec.dtype), spec.shape) if spec else unstated for name, spec in specs.items()}

@@ -104,7 +104,8 @@ def _parse_text(path: Path, content: bytes) -> Any:
         message, part = _blank(_TEXT_FORMS[first[1]])
         try:
             # Comments may be in any encoding, and TensorFlow escapes all else.
-            text_format.Parse(content.decode("utf-8-sig", "replace"), part, allow_unknown_field=True)
+            text = content.decode("utf-8-sig", "replace")
+            text_format.Parse(text, part, descriptor_pool=pb.pool, allow_unknown_field=True)
         except (text_format.ParseError, ValueError) as error:
             reason = f"its text is truncated or damaged ({str(error)[:200].rstrip('.')})"
         except RecursionError:

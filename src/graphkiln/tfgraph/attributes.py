@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphkiln.errors import ModelError
 from graphkiln.formats.tensors import TfType, decode_shape, decode_tensor
 
@@ -27,7 +29,10 @@ def decode_attrs(attrs: Mapping[str, Any], of_caller: Mapping[str, Any]) -> dict
 
 
 def check_kinds(op: str, attrs: Mapping[str, Any]) -> None:
-    """For the ops whose attributes are read before any lowering sees them."""
+    """For the attributes that are read before any lowering sees them."""
+    for name in ("T", "dtype", "is_training", "shape", "shared_name"):
+        if isinstance(attrs.get(name), np.ndarray):
+            raise ModelError(f"its attribute {name!r} is a tensor")
     if op.startswith(("Placeholder", "Variable", "VarHandleOp")):
         shape = attrs.get("shape")
         if shape is not None and not (isinstance(shape, tuple) and all(isinstance(size, int | None) for size in shape)):

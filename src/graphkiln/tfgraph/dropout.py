@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUnifo
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("Add", "AddV2"), operator.add),
     **dict.fromkeys(("Div", "RealDiv"), operator.truediv),
-    **dict.fromkeys(("Inv", "Reciprocal"), lambda x: 1 / x),
+    **dict.fromkeys(("Inv", "Reciprocal"), partial(operator.truediv, 1)),
     "Mul": operator.mul,
     "Sub": operator.sub,
 }

@@ -32,7 +32,7 @@ def extract(
     fed = {endpoint.ref for endpoint in feeds.values()}
     fetches = {key: end if end.ref in fed else replace(end, ref=graph.resolve(end.ref)) for key, end in fetches.items()}
 
-    averages = source.variables and Averages(source.variables, use=moving_averages)
+    averages = Averages(source.variables, use=moving_averages) if source.variables else None
     source = replace(source, variables=averages)
     nodes, resources = with_resources(nodes, graph, source)
     result = InferenceGraph(nodes, feeds, fetches, resources)

@@ -51,7 +51,7 @@ def _forward_pass(nodes: Sequence[Node]) -> tuple[set[str], list[str]]:
     """The nodes that follow from both data and weights but not from labels, and those compared with labels."""
     by_name = {node.name: node for node in nodes}
     sources: dict[str, frozenset[Ref]] = {}
-    weighted, past_loss, compared = set(), set(), {}
+    weighted, past_loss, compared = set(), set(), []
 
     def sources_of(ref: Ref) -> frozenset[Ref]:
         is_source = by_name[ref.node].op in (*PLACEHOLDER_OPS, *FEEDER_OPS)
@@ -74,8 +74,8 @@ def _forward_pass(nodes: Sequence[Node]) -> tuple[set[str], list[str]]:
                     past_loss.add(node.name)
                     while answer.op in ("Cast", "Log", "Reshape") and by_name[answer.inputs[0].node] is not answer:
                         answer = by_name[answer.inputs[0].node]
-                    compared[answer.name] = None
-    return {name for name in weighted - past_loss if sources.get(name)}, list(compared)
+                    compared.append(answer.name)
+    return {name for name in weighted - past_loss if sources.get(name)}, list(dict.fromkeys(compared))
 
 
 def _is_scalar(graph: FlatGraph, name: str) -> bool:

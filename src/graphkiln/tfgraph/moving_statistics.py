@@ -40,8 +40,8 @@ def find_updates(graph: FlatGraph, nodes: Iterable[Node]) -> list[Update]:
     # With `zero_debias`, a hidden variable follows the batch, and the one to use is a multiple of it.
     hidden = {name: each for each in updates.values() for name in (each.node.name, each.variable.name)}
     for node, variable in assignments:
-        value = node.inputs[1] if node.op in _ASSIGN_OPS else (operands(graph, node.inputs[1], "Sub") or [None])[-1]
-        quotient = operands(graph, value, "Div", "RealDiv") if value else []
+        values = node.inputs if node.op in _ASSIGN_OPS else operands(graph, node.inputs[1], "Sub")
+        quotient = operands(graph, values[1], "Div", "RealDiv") if values else []
         if quotient and (biased := hidden.get(behind(graph, quotient[0], _SAME_VALUES)[0].node)):
             updates.pop(biased.node.name, None)
             updates[node.name] = Update(node, variable, biased.followed, biased.statistic)

@@ -105,7 +105,7 @@ class SavedValues:
             return Place(variable.name)
         whole = self._checkpoint.shape_of(match[1])
         names = (f"{match[1]}/part_{index}" for index in range(int(match[2]) + 1))
-        *earlier, own = shapes = [node_of(self._graph, Ref(name)).attrs.get("shape") for name in names]
+        *earlier, own = shapes = [node_of(self._graph, Ref(name)).attrs.get("shape", "") for name in names]
         if any(not isinstance(shape, tuple) or len(shape) != len(whole) or None in shape for shape in shapes):
             return Place(variable.name)
         extents = (
