@@ -1,11 +1,11 @@
 """graphkiln and NVIDIA's Triton (Python backend) on the CPU, under the same load from h2load, in alternating rounds.
 
     python -m benchmarks.serving_beside_triton
-    python -m benchmarks.serving_beside_triton --saved-model MODEL --engine FOLDER
+    python -m benchmarks.serving_beside_triton --saved-model MODEL --engine ENGINE
 
 With no options the model does next to nothing, so that the servers are what is timed. With them, Triton runs MODEL in
-TensorFlow and graphkiln runs the engine in FOLDER, on the first sample of the `io.npz` there. It needs `tritonserver`
-and `h2load` on the PATH. Other options go to `graphkiln serve`.
+TensorFlow and graphkiln runs ENGINE, one row a request; benchmarks.precision_trained makes such a pair. It needs
+`tritonserver` and `h2load` on the PATH. Other options go to `graphkiln serve`.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import grpc
 import numpy as np
 import psutil
 
+import graphkiln
 from benchmarks.serving_models import (
     INFER,
     check_answers,
@@ -27,10 +28,9 @@ from benchmarks.serving_models import (
     infer_over_grpc,
     json_request,
     read_json_reply,
-    read_samples,
     statistics,
-    stock_repository,
 )
+from graphkiln.samples.probes import random_inputs
 from graphkiln.serve.datatypes import config_type
 from tests.serve import models
 from tests.serve.launch import Client, Server, binary_request
@@ -46,9 +46,9 @@ class Load:
     model: str
     protocol: str
     inputs: dict
-    wanted: dict
+    wanted: tuple[dict, dict]
+    """From graphkiln, and from Triton."""
     requests: int
-    precision: str = "fp32"
 
     def encoded(self):
         if self.protocol == "http":
@@ -57,7 +57,7 @@ class Load:
             return json_request(self.inputs), {}
         return grpc_request(self.model, self.inputs), {"content-type": "application/grpc", "te": "trailers"}
 
-    def check(self, server):
+    def check(self, server, wanted):
         body, headers = self.encoded()
         if self.protocol == "http":
             with Client(server.http) as client:
@@ -67,7 +67,7 @@ class Load:
         else:
             with grpc.insecure_channel(server.grpc) as channel:
                 got = infer_over_grpc(channel, body)
-        check_answers(got, self.wanted, self.precision)
+        check_answers(got, wanted, "fp32")
 
     def command(self, server, folder, clients):
         body, headers = self.encoded()
@@ -111,7 +111,7 @@ def trivial_loads(ours, theirs, batching):
         function = 'lambda x: {"y": x.reshape(len(x), -1)[:, :1] + SPREAD}'
         write_python_model(theirs, name, config, function, "SPREAD = np.arange(601, dtype=np.float32)")
         x = np.random.default_rng(0).random(shape, np.float32)
-        loads[name] = {"x": x}, {"y": x.reshape(len(x), -1)[:, :1] + spread}
+        loads[name] = {"x": x}, ({"y": x.reshape(len(x), -1)[:, :1] + spread},) * 2
     return [
         Load("HTTP, 16 bytes", "tiny", "http", *loads["tiny"], 3000),
         Load("HTTP, 2 MB", "large", "http", *loads["large"], 300),
@@ -121,11 +121,14 @@ def trivial_loads(ours, theirs, batching):
     ]
 
 
-def model_loads(ours, theirs, saved_model, engine, precision):
-    stock_repository(ours, [engine], 8)
-    inputs, wanted = read_samples(engine, 1)
+def model_loads(ours, theirs, saved_model, engine):
+    (ours / "model/1").mkdir(parents=True)
+    (ours / "model/1/model.engine").symlink_to(engine.resolve())
+    built, exact = (graphkiln.load(path, device="cpu") for path in (engine, saved_model))
+    inputs = random_inputs(built.inputs, {})
+    wanted = built.run(inputs), exact.run(inputs)
     config = "max_batch_size: 8 instance_group { kind: KIND_CPU count: 1 }\n"
-    for role, arrays in (("input", inputs), ("output", wanted)):
+    for role, arrays in (("input", inputs), ("output", wanted[1])):
         for name, array in arrays.items():
             config += (
                 f'{role} {{ name: "{name}" data_type: {config_type(array.dtype)} dims: {list(array.shape[1:])} }}\n'
@@ -133,15 +136,14 @@ def model_loads(ours, theirs, saved_model, engine, precision):
     setup = f"import tensorflow as tf\nMODEL = tf.saved_model.load({str(saved_model.resolve())!r})"
     call = 'MODEL.signatures["serving_default"](**{name: tf.constant(array) for name, array in given.items()})'
     function = f"lambda **given: {{name: tensor.numpy() for name, tensor in {call}.items()}}"
-    write_python_model(theirs, engine.name, config, function, setup)
-    return [Load(f"HTTP, {engine.name}", engine.name, "http", inputs, wanted, 48, precision)]
+    write_python_model(theirs, "model", config, function, setup)
+    return [Load(f"HTTP, {engine.name} in {built.precision}", "model", "http", inputs, wanted, 48)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--saved-model", type=Path)
     parser.add_argument("--engine", type=Path)
-    parser.add_argument("--engine-precision", default="int8", help="sets the tolerance of the check")
     parser.add_argument("--triton-batching", action="store_true", help="add dynamic_batching to the trivial models")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="part of a load's title")
@@ -150,7 +152,7 @@ def main():
         folder = Path(name)
         repositories = folder / "ours", folder / "theirs"
         if options.engine:
-            loads = model_loads(*repositories, options.saved_model, options.engine, options.engine_precision)
+            loads = model_loads(*repositories, options.saved_model, options.engine)
         else:
             loads = trivial_loads(*repositories, options.triton_batching)
         with (
@@ -166,8 +168,8 @@ def main():
 def compare(load, clients, servers, folder, rounds):
     commands = [load.command(server, folder, clients) for server in servers]
     figures = np.zeros((rounds, 2, 2))  # round, server, figure
-    for server in servers:
-        load.check(server)
+    for server, wanted in zip(servers, load.wanted, strict=True):
+        load.check(server, wanted)
     for turn in range(rounds):
         for side in (0, 1) if turn % 2 else (1, 0):
             figures[turn, side] = measure(servers[side], load, commands[side])

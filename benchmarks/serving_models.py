@@ -12,8 +12,7 @@ from graphkiln.serve.kserve.grpc import kserve
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 
-_TOLERANCES = {"fp32": 1e-3, "int8": 0.15}  # as a share of the largest value
-_REDUCED_TOLERANCE = 0.05
+_FP32_TOLERANCE, _REDUCED_TOLERANCE = 1e-3, 0.05  # as shares of the largest value
 
 
 def read_samples(folder, batch):
@@ -74,7 +73,9 @@ def check_answers(got, wanted, precision):
     """The largest error, as a share of the largest value. It raises if that is more than the precision explains."""
     assert {name: a.shape for name, a in got.items()} == {name: a.shape for name, a in wanted.items()}
     error = max(np.abs(got[name] - array).max() / np.abs(array).max() for name, array in wanted.items())
-    assert error <= _TOLERANCES.get(precision, _REDUCED_TOLERANCE), f"the answers are off by {error:.1e}"
+    assert error <= (_FP32_TOLERANCE if precision == "fp32" else _REDUCED_TOLERANCE), (
+        f"the answers are off by {error:.1e}"
+    )
     return error
 
 

@@ -58,6 +58,5 @@ class Stubs:
 
 @pytest.fixture
 def stubs(server):
-    pytest.importorskip("tensorflow_serving")
     with grpc.insecure_channel(server.grpc) as channel:
         yield Stubs(channel)

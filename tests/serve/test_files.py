@@ -15,6 +15,7 @@ from graphkiln.serve.files import cache, models_config
 from graphkiln.serve.files.cache import load_engine
 from graphkiln.serve.files.layout import Home, read_sources
 from graphkiln.serve.settings import Settings
+from graphkiln.signature import ShapeRange
 from tests.serve import models
 from tests.support.paths import EXAMPLES
 
@@ -103,6 +104,15 @@ def test_a_built_engine_is_a_version(shapes, pictures):
     assert (servable.version, servable.platform, servable.interface.max_batch_size) == (2, "tensorflow_graphdef", 8)
 
 
+def test_every_batch_size_is_prepared_before_serving_with_the_sizes_that_the_config_fixes(tmp_path, monkeypatch):
+    prepared = []
+    monkeypatch.setattr(graphkiln.Engine, "prepare", lambda self, ranges=None: prepared.append(ranges))
+    config = 'max_batch_size: 16 input { name: "x" dims: 25 }'
+    models.write_graph(tmp_path, "free", {"x": ("float32", [None, None])}, lambda tf, x: {"y": x + 1}, config)
+    load(tmp_path / "free")
+    assert prepared == [{"x": ShapeRange.parse("1..16x25")}, None]
+
+
 def test_warm_up_requests_from_the_config_are_run(shapes):
     warm = 'model_warmup { batch_size: 2 inputs { key: "picture" value { dims: [8, 8] input_data_file: "one" } } }'
     (shapes / "config.pbtxt").write_text((shapes / "config.pbtxt").read_text() + warm)
@@ -115,8 +125,8 @@ def test_warm_up_requests_from_the_config_are_run(shapes):
 
 
 def test_warm_up_records_are_replayed(model_files, tmp_path):
-    log = pytest.importorskip("tensorflow_serving.apis.prediction_log_pb2")
     import tensorflow as tf
+    from tensorflow_serving.apis import prediction_log_pb2 as log
 
     saved_model = shutil.copytree(model_files / "half/02", tmp_path / "half/1")
     (records := saved_model / "assets.extra/tf_serving_warmup_requests").parent.mkdir()

@@ -147,7 +147,7 @@ def test_clients_load_and_unload_in_explicit_mode_but_only_from_the_repository(m
 
 
 def test_tensorflow_servings_list_is_polled_and_can_be_replaced(model_files, tmp_path):
-    management = pytest.importorskip("tensorflow_serving.apis.model_management_pb2")
+    from tensorflow_serving.apis import model_management_pb2 as management
     from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
 
     base, listed = tmp_path / "served/half", tmp_path / "served/models.config"

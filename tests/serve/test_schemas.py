@@ -2,7 +2,6 @@
 
 import importlib
 
-import pytest
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from graphkiln.serve.files.config import triton
@@ -39,7 +38,6 @@ def test_kserve():
 
 
 def test_tensorflow_serving():
-    pytest.importorskip("tensorflow_serving")
     modules = [
         importlib.import_module(f"tensorflow_serving.apis.{name}_service_pb2") for name in ("prediction", "model")
     ]

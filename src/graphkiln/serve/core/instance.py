@@ -37,10 +37,9 @@ class Instance:
         self.time_follows_shapes = self.max_joined_rows > 0 and engine.device == "cpu" and not has_strings
         self._prepared: set[tuple[Shape, ...]] = set()
         shapes = {name: spec.shape for name, spec in specs.items() if spec.shape is not None}
-        if engine.ranges:
-            engine.prepare()
         if len(shapes) == len(specs) and not any(None in shape[1:] for shape in shapes.values()):
             self._prepare(shapes)
+        engine.prepare()  # for its own ranges. From now on, no call waits for the compiler.
         self._probe: Arrays | None = None
         if not self.has_state:
             with suppress(InputError):  # A sound model may refuse blanks: an empty string is no JPEG.
@@ -54,7 +53,7 @@ class Instance:
         return self.engine.run(inputs)
 
     @property
-    def may_stall(self) -> bool:
+    def is_untuned(self) -> bool:
         """Whether no kernels are compiled for any request, since nothing says what shapes will come."""
         return self.engine.device != "cpu" and not (self._prepared or self.engine.ranges)
 

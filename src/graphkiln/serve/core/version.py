@@ -97,11 +97,9 @@ class _Loader:
             source.labels,
         )
         self._warm_as_asked(servable, config, instances)
-        if main.may_stall:
+        if main.is_untuned:
             advice = "Fix them with dims in config.pbtxt or with --shape, or add warm-up requests"
-            log.warning(
-                "The inputs of %s have free sizes, so each new shape will wait for kernels. %s.", source, advice
-            )
+            log.warning("The inputs of %s have free sizes, so each new shape is slow at first. %s.", source, advice)
         if source.has_changed():
             raise ModelError("Its files changed while they were being read.")
         schedulers = {instance: self._scheduler(instance, config) for instance in dict.fromkeys(instances.values())}

@@ -5,6 +5,7 @@ request are put there, the engine reads them in place, and those of the reply fo
 """
 
 import asyncio
+import heapq
 import itertools
 import logging
 import mmap
@@ -28,7 +29,8 @@ _CALL, _RESULT, _ERROR, _CANCEL = range(4)
 _NO_SLOT = -1
 
 SLOTS, SLOT_BYTES = 128, 128 << 20  # Address space only: a page takes memory once it is written.
-_KEPT_BYTES = 8 << 20
+# Fresh pages are slow to write, so a slot keeps some after its call. The first slots are lent first, and keep more.
+_KEPT_BYTES = [8 << 20] * 8 + [64 << 10] * (SLOTS - 8)
 _SHARED_FROM_BYTES = 16 << 10
 _ALIGNMENT = 64
 
@@ -47,7 +49,7 @@ class Channel(asyncio.Protocol):
         self.closed = asyncio.Event()
         self._mapping = mmap.mmap(shared_memory, SLOTS * SLOT_BYTES)
         self._memory = np.frombuffer(self._mapping, np.uint8)
-        self._free_slots = list(reversed(range(SLOTS))) if lends_slots else []
+        self._free_slots = list(range(SLOTS)) if lends_slots else []
         self._used = [0] * SLOTS
         self._received = bytearray()
         self._numbers = itertools.count()
@@ -72,7 +74,7 @@ class Channel(asyncio.Protocol):
         if self.closed.is_set():
             raise _gone()
         number = next(self._numbers)
-        slot = self._free_slots.pop() if method == "run" and self._free_slots else _NO_SLOT
+        slot = heapq.heappop(self._free_slots) if method == "run" and self._free_slots else _NO_SLOT
         self._send(_CALL, number, slot, 0, (method, arguments))
         future = self._waiting[number] = asyncio.get_running_loop().create_future()
         try:
@@ -151,9 +153,9 @@ class Channel(asyncio.Protocol):
     def _take_back(self, slot: int, used: int) -> None:
         if slot == _NO_SLOT:
             return
-        if max(used, self._used[slot]) > _KEPT_BYTES:
-            self._mapping.madvise(mmap.MADV_REMOVE, slot * SLOT_BYTES + _KEPT_BYTES, SLOT_BYTES - _KEPT_BYTES)
-        self._free_slots.append(slot)
+        if max(used, self._used[slot]) > (kept := _KEPT_BYTES[slot]):
+            self._mapping.madvise(mmap.MADV_REMOVE, slot * SLOT_BYTES + kept, SLOT_BYTES - kept)
+        heapq.heappush(self._free_slots, slot)
 
 
 class Remote:
