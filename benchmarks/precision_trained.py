@@ -3,7 +3,7 @@
     python -m benchmarks.precision_trained WORK --photos FOLDER... --sentences NEGATIVE.txt POSITIVE.txt
 
 Two thirds of the samples go to the build, which calibrates on half of those. The last third is kept back.
-It needs TensorFlow, huggingface_hub, safetensors and tokenizers. docs/precision.md says where to get samples.
+It needs TensorFlow, huggingface_hub, safetensors and tokenizers 1. docs/precision.md says where to get samples.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 import graphkiln
-from benchmarks.precision_models import DISTILBERT, save_distilbert, save_resnet
+from benchmarks.precision_models import save_distilbert, save_resnet
 from graphkiln.samples.pictures import Pictures
 from graphkiln.signature import TensorSpec
 
@@ -34,15 +34,15 @@ def photographs(folders):
 
 
 def sentences(files):
-    from huggingface_hub import hf_hub_download
-    from tokenizers import BertWordPieceTokenizer
+    """Padded to a multiple of 16 tokens."""
+    from tokenizers import Tokenizer
 
-    tokenizer = BertWordPieceTokenizer(hf_hub_download(DISTILBERT, "vocab.txt"))
-    tokenizer.enable_truncation(48)
-    tokenizer.enable_padding(pad_to_multiple_of=16)
+    tokenizer = Tokenizer.from_pretrained("distilbert/distilbert-base-uncased").compile()
     for label, file in enumerate(files):
-        for tokens in map(tokenizer.encode, file.read_text(errors="replace").splitlines()):
-            yield {"ids": np.int32([tokens.ids]), "mask": np.int32([tokens.attention_mask])}, label
+        for line in file.read_text(errors="replace").splitlines():
+            ids = np.int32([tokenizer.encode(line).ids])
+            ids = np.pad(ids, [(0, 0), (0, -ids.size % 16)])
+            yield {"ids": ids, "mask": np.int32(ids > 0)}, label
 
 
 def measure(model, samples, options):

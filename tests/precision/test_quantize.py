@@ -106,7 +106,8 @@ def test_outputs_near_one_keep_their_signs_after_saving(target, device, tmp_path
     graphkiln.build(**model, **ON_THE_CPU, precision="int8", target=target, samples=rows(256, 16)).save(tmp_path / "e")
     inputs = {"x": rows(16, 16, seed=1)}
     got, want = graphkiln.load(tmp_path / "e", device=device).run(inputs)["y"], graphkiln.load(**model).run(inputs)["y"]
-    assert (near_one := np.abs(want) > 0.9).sum() > 16
+    near_one = np.abs(want) > 0.9
+    assert near_one.sum() > 16
     np.testing.assert_allclose(got[near_one], want[near_one], atol=0.05)
 
 

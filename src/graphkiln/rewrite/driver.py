@@ -44,6 +44,8 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], *, may_grow: bool = False) 
         for replace in by_op[node.op_type]:
             op.written = written = []
             if (results := replace(op, node)) is not None:
+                for value in (value for each in written for value in each.outputs):
+                    value.meta[RESULT_OF] = result_of(node.outputs[0])
                 _swap(graph, node, [results] if isinstance(results, Value) else results)
                 pending += reversed(written)
                 break
@@ -57,8 +59,6 @@ def only_use(value: Value | None) -> bool:
 
 def _swap(graph: Graph, node: Node, results: Sequence[Value]) -> None:
     for old, new in zip(node.outputs, results, strict=True):
-        if (maker := new.producer()) and not new.uses() and origin(maker) != result_of(old):
-            new.meta[RESULT_OF] = result_of(old)
         old.replace_all_uses_with(new)
     # At once, since a dead consumer would stop the rules that need an only use.
     dead = [node]

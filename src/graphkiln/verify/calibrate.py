@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from onnx_ir import Value
+
 from graphkiln.ir.lineage import name_of
 from graphkiln.ir.values import is_float
 from graphkiln.precision import Calibration
@@ -14,7 +16,7 @@ from graphkiln.verify.subject import Subject
 def calibrate(subject: Subject, batches: Iterable[Batch], stated: Mapping[str, Range], digest: str) -> Calibration:
     """One batch is in memory at a time. A range that the model states is kept."""
     wanted = (tensors_to_calibrate(subject.graph) | set(map(name_of, subject.graph.inputs))) - stated.keys()
-    values = {}
+    values: dict[str, Value] = {}
     for value in (*subject.graph.inputs, *(value for node in subject.graph for value in node.outputs)):
         if name_of(value) in wanted and is_float(value):
             values.setdefault(name_of(value), value)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from onnx_ir import Value
 
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir.lineage import name_of
@@ -42,7 +43,7 @@ def node_of(tensor: str) -> str:
 
 
 def _named_tensors(subject: Subject, inputs: Arrays) -> dict[str, np.ndarray]:
-    values = {}
+    values: dict[str, Value] = {}
     for value in subject.numbers_behind(subject.graph.outputs):
         name = name_of(value)
         if name and "#" not in name and not made_by(value, "QuantizeLinear"):

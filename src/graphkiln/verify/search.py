@@ -56,7 +56,7 @@ class Search:
         return _excepting(scheme, ranked[:count])
 
     def _applied(self, scheme: Scheme, graph: Graph) -> Graph:
-        return scheme.applied(graph, self._calibration and self._calibration.by(scheme.calibrator))
+        return scheme.applied(graph, self._calibration.by(scheme.calibrator) if self._calibration else None)
 
     def _error(self, scheme: Scheme) -> float:
         """At the last layers, before softmax, a top class or suppression hides it."""

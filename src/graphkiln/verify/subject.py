@@ -30,7 +30,7 @@ class Subject:
         self.model, self.graph, self.ranges = model, model.graph, ranges
         self.specs = model.signature.inputs
         self.outputs = dict(zip(model.signature.outputs, model.graph.outputs, strict=True))
-        self._executor, self._accelerator = executor, executor and executor.accelerator
+        self._executor, self._accelerator = executor, executor.accelerator if executor else None
         self.why_no_probes = "only the data ends one of its loops" if may_never_end(model) else ""
 
     @property
