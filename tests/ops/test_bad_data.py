@@ -5,6 +5,7 @@ import pytest
 
 import graphkiln
 from tests.ops.table import floats
+from tests.support.devices import DEVICES
 from tests.support.graphs import tensorflow_answers, trace
 
 tf = pytest.importorskip("tensorflow")
@@ -13,8 +14,12 @@ MATRIX, PICTURE = floats(3, 2), floats(1, 2, 2, 1)
 
 CASES = {
     "negative-index": (lambda n: tf.gather(MATRIX, n), [0, -1], "'GatherV2' fails: an index is negative"),
-    "index-past-the-end": (lambda n: tf.gather(MATRIX, n), [3], "'GatherV2' fails: .*bounds"),
-    "negative-point": (lambda n: tf.gather_nd(MATRIX, n), [[0, -1]], "'GatherNd' fails: an index is negative"),
+    "index-past-the-end": (lambda n: tf.gather(MATRIX, n), [3], "'GatherV2' fails: .*out of (data bounds|range)"),
+    "negative-point": (
+        lambda n: tf.gather_nd(MATRIX, n),
+        [[0, -1]],
+        "'GatherNd' fails: an index is (negative|out of range)",
+    ),
     "scatter-outside": (lambda n: tf.scatter_nd(n, [1.0], [3, 2]), [[0, 2]], "an index is out of range"),
     "slice-outside": (lambda n: tf.slice(MATRIX, [n, 0], [2, 1]), 2, "'Slice' fails: the slice reaches outside"),
     "negative-padding": (lambda n: tf.pad(MATRIX, [[n, 0], [0, 0]]), -1, "'Pad' fails: its paddings are negative"),
@@ -24,7 +29,7 @@ CASES = {
     "broadcast-shrinks": (lambda n: tf.broadcast_to(MATRIX, [n, 2]), 1, "the shapes of its inputs do not fit"),
     "no-permutation": (tf.math.invert_permutation, [0, 0], "its input is not a permutation"),
     "negative-depth": (lambda n: tf.one_hot([0], n), -1, "a size is negative"),
-    "division-by-zero": (lambda n: 7 // n, [1, 0], "'floordiv' fails: Integer division by zero"),
+    "division-by-zero": (lambda n: 7 // n, [1, 0], "'floordiv' fails: .* by zero"),
     "best-of-nothing": (lambda x: tf.argmax(x, 0), floats(0, 2), "'ArgMax' fails: its inputs do not fit the op"),
     "singular-matrix": (tf.linalg.inv, np.zeros((2, 2), np.float32), "'MatrixInverse' fails: .*Singular"),
     "negative-scale": (
@@ -40,15 +45,16 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
-def test_is_refused_as_by_tensorflow(name, tmp_path):
+def test_is_refused_as_by_tensorflow(name, device, tmp_path):
     function, array, message = CASES[name]
     arrays = [array if hasattr(array, "dtype") else np.int32(array)]
     traced = trace(function, arrays, [[None] * arrays[0].ndim])
     with pytest.raises(tf.errors.OpError):
         tensorflow_answers(traced, arrays)
     with pytest.raises(graphkiln.GraphkilnError, match=message):
-        traced.run(tmp_path, arrays, device="cpu")
+        traced.run(tmp_path, arrays, device=device)
 
 
 @pytest.mark.parametrize("pool", [tf.nn.max_pool2d, tf.nn.avg_pool2d])
