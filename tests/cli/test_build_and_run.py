@@ -76,6 +76,14 @@ def test_run_takes_pictures_in_the_order_of_their_names(capsys, tmp_path):
     assert np.load("out.npz")["probabilities"].argmax(1).tolist() == LABELS[:12].tolist()
 
 
+def test_no_rows_give_an_empty_answer_but_verify_nothing(capsys):
+    np.save("none.npy", PICTURES[:0])
+    assert run_command(capsys, "run", GRAPH_DEF, "--samples", "none.npy", "--scaling", "-1..1", "-o", "out.npz")[0] == 0
+    assert np.load("out.npz")["probabilities"].shape == (0, 4)
+    status, _, error = run_command(capsys, "build", GRAPH_DEF, "--samples", "none.npy", "-o", "model.engine", *QUICK)
+    assert (status, "There are no samples" in error) == (2, True)
+
+
 def test_run_takes_the_request_that_a_client_would_send(capsys):
     assert run_command(capsys, "run", GRAPH_DEF, "--samples", EXAMPLES / "request.json", "-o", "out.npz")[0] == 0
     assert np.load("out.npz")["probabilities"].argmax(1).tolist() == [3]

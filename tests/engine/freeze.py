@@ -54,9 +54,9 @@ def main():
     options = {"device": "cpu", "precision": "int8", "samples": images(64)}
     int8 = graphkiln.build(**model, **options)
     int8.calibration.save(folder / "towers.calibration.json")
-    keep("int8", int8, inputs, int8.run(inputs))
+    keep("int8", int8, inputs, {"y": answer})
     for_gpu = graphkiln.build(**model, **options, target="cuda")
-    keep("int8_for_gpu", for_gpu, inputs, for_gpu.run(inputs))
+    keep("int8_for_gpu", for_gpu, inputs, {"y": answer})
     with tempfile.TemporaryDirectory() as source:
         inputs, outputs = save_table_and_loop(source)
         keep("table_and_loop", graphkiln.build(source, device="cpu", samples=inputs), inputs, outputs)

@@ -7,10 +7,10 @@ import graphkiln
 from graphkiln.engine.file import FORMAT_VERSION
 from tests.engine.freeze import FROZEN
 from tests.support.devices import DEVICES
-from tests.support.nets import relative_error
+from tests.support.nets import images, relative_error
 
-# The 8-bit answers are the engines' own, and one rounding may go the other way on another machine.
-TOLERANCES = {"fp32": 1e-5, "tf32": 3e-3, "fp16": 3e-3, "int8": 3e-3}
+# Against TensorFlow. That of 8 bits is the limit that a build holds them to.
+TOLERANCES = {"fp32": 1e-5, "tf32": 3e-3, "fp16": 3e-3, "int8": 5e-2}
 
 
 def assert_answers(engine, path):
@@ -41,4 +41,6 @@ def test_an_old_engine_gives_its_answers_and_its_report(path, device):
 def test_an_old_calibration_builds_the_same_engine(path):
     engine = graphkiln.build(path.with_name("towers.pb"), device="cpu", calibration=path, reference="graph")
     assert {layer.precision for layer in engine.report.layers} == {"int8"}
-    assert_answers(engine, path.with_name("int8.npz"))
+    inputs = {"image": images(3)}
+    want = graphkiln.load(path.with_name("int8.engine"), device="cpu").run(inputs)["y"]
+    assert relative_error(engine.run(inputs)["y"], want) < TOLERANCES["fp16"]

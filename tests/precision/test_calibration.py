@@ -79,6 +79,13 @@ def test_a_later_build_needs_no_samples_and_gives_the_same_bits(first, precision
     np.testing.assert_array_equal(later.run({"image": images(3)})["y"], engine.run({"image": images(3)})["y"])
 
 
+def test_a_forced_build_is_repeated_from_its_calibration(first):
+    options = {**first[0], **ON_THE_CPU, "precision": "int8", "force": True}
+    thresholds = graphkiln.Thresholds(max_error=0)
+    forced = graphkiln.build(**options, samples=images(64), calibrator="entropy", thresholds=thresholds)
+    assert graphkiln.build(**options, calibration=forced.calibration).report.calibrator == "entropy"
+
+
 def test_an_engine_carries_its_calibration_to_a_build_for_another_device(first, tmp_path):
     model, engine, _ = first
     engine.save(tmp_path / "engine")

@@ -118,10 +118,12 @@ def build(
 
 
 def _samples(given: Given | None, subject: Subject, scaling: str | None, resize: str) -> Samples | None:
-    if given is None:
+    if given is None or not subject.specs:
         return None
     samples = open_samples(given, subject.model, subject.ranges, scaling=scaling, resize=resize)
-    samples.in_rows = subject.has_rows(next(samples.calls()))
+    if (first := next((call for call in samples.calls() if any(each.size for each in call.values())), None)) is None:
+        raise InputError(f"There are no samples in {samples.name}.")
+    samples.in_rows = subject.has_rows(first)
     return samples
 
 

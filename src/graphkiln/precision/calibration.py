@@ -29,6 +29,8 @@ class Calibration:
     """For people to look at: counts in equal bins over the range that "max" gives."""
     plans: Sequence[Scheme] = ()
     """Those that passed on held-out samples."""
+    calibrator: str = "max"
+    """The one that did best, for a build that has neither a plan nor samples."""
 
     def by(self, calibrator: str) -> dict[str, Range]:
         return {name: each.get(calibrator, each["max"]) for name, each in self.ranges.items()}
@@ -40,7 +42,7 @@ class Calibration:
     def to_json(self) -> str:
         """One line for each tensor, so that the file can be searched and compared."""
         head = {"format": FORMAT, "format_version": FORMAT_VERSION, "model_sha256": self.model_sha256}
-        head |= {"samples": self.samples, "plans": list(map(asdict, self.plans))}
+        head |= {"samples": self.samples, "calibrator": self.calibrator, "plans": list(map(asdict, self.plans))}
         lines = [
             f"    {json.dumps(name)}: {json.dumps({**each, 'histogram': self.histograms.get(name, [])})}"
             for name, each in self.ranges.items()
@@ -73,6 +75,7 @@ class Calibration:
                 {tensor: _ranges(tensor, entry) for tensor, entry in tensors.items()},
                 {tensor: list(map(int, entry.get("histogram", ()))) for tensor, entry in tensors.items()},
                 [_plan(entry) for entry in content["plans"] if entry["precision"] in EIGHT_BIT],
+                str(content["calibrator"]),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error

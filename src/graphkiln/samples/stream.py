@@ -62,7 +62,7 @@ class Samples:
         number = 0
         for call in self.calls():
             rows = {name: call[name] for name in row_inputs(self._signature.inputs, call)}
-            if self.in_rows and len(counts := set(map(len, rows.values()))) == 1:
+            if self.in_rows and len(counts := set(map(len, rows.values()))) == 1 and 0 not in counts:
                 for row in range(counts.pop()):
                     yield Batch(call | {name: array[row : row + 1] for name, array in rows.items()}, [number])
                     number += 1

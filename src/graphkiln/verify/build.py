@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from graphkiln.errors import InputError, VerificationError
+from graphkiln.errors import DeviceError, InputError, VerificationError
 from graphkiln.ir import Model
 from graphkiln.ir.values import constant_of, operands, origin
 from graphkiln.precision import EIGHT_BIT, Calibration, Scheme
@@ -83,14 +83,17 @@ class Build(Generic[E]):
         return report_page(report, chosen.subject, chosen.engine.executor, lowered, inputs, self.calibration)
 
     def _attempts(self) -> list[_Attempt[E]]:
-        schemes = self._choice.schemes(self._trials)
-        if [each.precision for each in schemes] == ["fp32", "auto"]:  # FP32 is for where TF32 fails
-            usual = self._attempt(schemes[1])
-            return [self._attempt(schemes[0]), usual] if usual.verdict.failures else [usual]
-        return list(map(self._attempt, schemes))
+        first, *others = self._choice.schemes(self._trials)
+        attempts = list(map(self._attempt, others))
+        has_tf32 = attempts and others[0].precision in ("auto", "tf32") and not attempts[0].verdict.failures
+        return attempts if has_tf32 else [self._attempt(first), *attempts]  # FP32 is then not worth compiling
 
     def _attempt(self, scheme: Scheme) -> _Attempt[E]:
         engine, trials = self._make(scheme), self._trials
+        if self._wishes.precision in EIGHT_BIT and (accelerator := engine.executor.accelerator):
+            pairs = (node for node in engine.model.graph if node.op_type == "DequantizeLinear")
+            if objection := next(filter(None, map(accelerator.objection, pairs)), None):
+                raise DeviceError(f"This GPU cannot run {scheme.precision}: {objection}.")
         engine.prepare()
         subject = Subject(engine.model, engine.ranges, engine.executor)
         if trials.on_probes and scheme == self._choice.stored_plan():
@@ -140,7 +143,8 @@ class Build(Generic[E]):
         return with_rows(subject.specs, inputs, range(min(each.largest[0] for each in subject.ranges.values())))
 
     def _with_times(self, report: Report) -> Report:
-        if (inputs := self._trials.first) is None or self._chosen.verdict.failing is None:
+        could_run = self._chosen.verdict.failing is not None
+        if (inputs := self._trials.first) is None or not could_run:
             return report
         ours, theirs = median_ms([timer(self._chosen.subject, inputs), lambda: self._reference.timed(inputs)[1]])
         shapes = {name: list(array.shape) for name, array in inputs.items()}
@@ -156,6 +160,7 @@ class Build(Generic[E]):
         scheme = self._chosen.scheme
         if scheme.precision not in EIGHT_BIT or (calibration := self._choice.calibration) is None:
             return None
+        calibration = replace(calibration, calibrator=scheme.calibrator)
         if self._chosen.verdict.failures or self._trials.on_probes:
             return calibration
         others = (

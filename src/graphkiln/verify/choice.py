@@ -132,6 +132,8 @@ class Choice:
     def _calibrated(self, scheme: Scheme) -> Scheme:
         if self._wishes.calibrator:
             return replace(scheme, calibrator=self._wishes.calibrator)
+        if not self._wishes.samples and self.calibration:
+            return replace(scheme, calibrator=self.calibration.calibrator)
         return self._search(scheme).with_best_calibrator(scheme)
 
     def _searched(self, trials: Trials, stored: Scheme | None) -> Iterator[Scheme]:
