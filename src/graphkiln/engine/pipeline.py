@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from graphkiln.engine import file
+from graphkiln.engine.collector import no_full_collections
 from graphkiln.engine.engine import Engine
 from graphkiln.engine.recipe import Recipe
 from graphkiln.errors import InputError, ModelError, listing
@@ -54,6 +55,7 @@ class Opened:
     graph: InferenceGraph = field(default_factory=lambda: InferenceGraph([], {}, {}))
 
 
+@no_full_collections()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -102,9 +104,9 @@ def open_model(path: str | os.PathLike[str], **options: Unpack[ModelOptions]) ->
         raise TypeError(f"Unknown keyword {listing(sorted(unknown))}.")
     check_precision(precision := options.get("precision", "auto"))
     inputs, outputs, tags = (
-        _listed(options.get("inputs")),
-        _listed(options.get("outputs")),
-        _listed(options.get("tags")),
+        listed(options.get("inputs")),
+        listed(options.get("outputs")),
+        listed(options.get("tags")),
     )
     signature, averages, shapes = options.get("signature"), options.get("moving_averages", False), options.get("shapes")
     path = locate(Path(path))
@@ -126,7 +128,7 @@ def open_model(path: str | os.PathLike[str], **options: Unpack[ModelOptions]) ->
     return opened
 
 
-def _listed(names: Names) -> list[str] | None:
+def listed(names: Names) -> list[str] | None:
     return None if names is None else [names] if isinstance(names, str) else list(names)
 
 

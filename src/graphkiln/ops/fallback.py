@@ -87,7 +87,7 @@ def lower(op: Op, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         else (STRING, ())
         for each, kind in zip(outputs, kinds, strict=True)
     ]
-    is_pure = not _op_def(node.op).is_stateful and all(kind.is_array for kind in kinds)
+    is_pure = not op_def_of(node.op).is_stateful and all(kind.is_array for kind in kinds)
     op.origin, operands = node.name, [op.constant(definition.SerializeToString(deterministic=True), STRING), *inputs]
     results = op.host(IN_TENSORFLOW if is_pure else STATEFUL_IN_TENSORFLOW, operands, types)
     for value, kind in zip(results, kinds, strict=True):
@@ -110,7 +110,7 @@ def definition_of(node: Node) -> Any:
     attrs = {attr.name: attr for attr in vetted(node.op).attr}
     for name, attr in attrs.items():
         try:
-            encoded = _encoded(node.attrs[name], attr.type) if name in node.attrs else attr.default_value
+            encoded = encoded_attribute(node.attrs[name], attr.type) if name in node.attrs else attr.default_value
         except (AttributeError, TypeError, ValueError):
             raise UnsupportedError(f"its attribute {name!r} cannot be handed to TensorFlow") from None
         definition.attr[name].ParseFromString(encoded.SerializeToString())
@@ -127,7 +127,7 @@ def vetted(op_type: str) -> Any:
     """The OpDef of an op that a model may run."""
     if reason := why_forbidden(op_type):
         raise UnsupportedError(reason)
-    op_def = _op_def(op_type)
+    op_def = op_def_of(op_type)
     args = (*op_def.input_arg, *op_def.output_arg)
     is_trusted = op_type in _FROM_LIBRARIES or _HARMLESS.fullmatch(op_type)
     has_state = op_def.is_stateful or any(TfType.numbered(arg.type) == TfType("resource") for arg in args)
@@ -139,6 +139,10 @@ def vetted(op_type: str) -> Any:
 
 
 def input_types(definition: Any) -> list[TfType]:
+    return argument_types(op_def_of(definition.op).input_arg, definition)
+
+
+def argument_types(args: Sequence[Any], definition: Any) -> list[TfType]:
     def numbers(arg: Any) -> Iterator[int]:
         if arg.type_list_attr:
             yield from definition.attr[arg.type_list_attr].list.type
@@ -146,7 +150,7 @@ def input_types(definition: Any) -> list[TfType]:
             count = min(definition.attr[arg.number_attr].i, 2**16) if arg.number_attr else 1
             yield from [arg.type or definition.attr[arg.type_attr].type] * count
 
-    return [TfType.numbered(number) for arg in _op_def(definition.op).input_arg for number in numbers(arg)]
+    return [TfType.numbered(number) for arg in args for number in numbers(arg)]
 
 
 def traced(definition: Any, shapes: Sequence[Shape | None], constants: Sequence[np.ndarray | None]) -> Any:
@@ -179,7 +183,7 @@ def reason_in(error: Exception) -> str:
     return re.split(r" for '\{\{| \[Op:", lines[0] if lines else text)[0].strip().rstrip(".")
 
 
-def _op_def(op_type: str) -> Any:
+def op_def_of(op_type: str) -> Any:
     tf = tensorflow()
     try:
         return tf.Graph().op_def_for_type(op_type)
@@ -194,7 +198,7 @@ def _number_of(kind: TfType) -> int:
     return value.number
 
 
-def _encoded(value: Any, kind: str) -> Any:
+def encoded_attribute(value: Any, kind: str) -> Any:
     """A function cannot be encoded, since its nodes have not been vetted."""
     is_list, kind = kind.startswith("list("), kind.removeprefix("list(").removesuffix(")")
     field, encode = {
