@@ -27,6 +27,7 @@ def _model_options(
     signature: Annotated[str | None, typer.Option(help="The SavedModel's signature.")] = None,
     tags: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="The SavedModel's tag set.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    backend: Annotated[str | None, typer.Option(help="tensorrt: use it on the GPU, and not our kernels.")] = None,
     precision: Annotated[str, typer.Option(help="auto, fp32, tf32, fp16, bf16, int8 or fp8.")] = "auto",
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=SHAPE", help="An input's sizes, as in image=1..64x299x299x3.")
@@ -45,7 +46,7 @@ def _model_options(
         "outputs": _names(outputs),
         "signature": signature,
         "tags": _names(tags),
-        "device": device,
+        "device": _device(device, backend),
         "precision": precision,
         "shapes": dict(map(_named_shape, shape)) if shape else None,
         "moving_averages": moving_averages,
@@ -66,6 +67,14 @@ def takes_model_options(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
+
+
+def _device(device: str, backend: str | None) -> str:
+    if backend not in (None, "tensorrt"):
+        raise InputError(f"Unknown back end {backend!r}. Choose 'tensorrt', or leave it out for graphkiln's own.")
+    if backend and device not in ("auto", "cuda"):
+        raise InputError(f"TensorRT runs on the GPU, so it cannot have the device {device!r}.")
+    return backend or device
 
 
 def _names(given: list[str] | None) -> list[str] | None:

@@ -75,7 +75,7 @@ class Calibration:
                 {tensor: _ranges(tensor, entry) for tensor, entry in tensors.items()},
                 {tensor: list(map(int, entry.get("histogram", ()))) for tensor, entry in tensors.items()},
                 [_plan(entry) for entry in content["plans"] if entry["precision"] in EIGHT_BIT],
-                str(content["calibrator"]),
+                str(content.get("calibrator", "max")),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -55,7 +55,8 @@ def likely_shapes(model: Model, ranges: Mapping[str, ShapeRange]) -> Iterator[Sh
         for guess in ((first, size, size, None), (first, size), (), (first,)):
             shapes = {}
             for name, spec in model.signature.inputs.items():
-                shape = (guess[:1] if spec.dtype == STRING else guess) if spec.shape is None else spec.shape
+                own_guess = (first,) * (len(guess) < 4) if spec.dtype == STRING else guess  # first as a scalar
+                shape = own_guess if spec.shape is None else spec.shape
                 if name in ranges:
                     shape = (ranges[name].smallest[0], *(ranges[name].smallest if number else ranges[name].largest)[1:])
                 free = [size if shape[1:] == (None, 3) else first, *[size] * len(shape)]

@@ -67,7 +67,7 @@ class Samples:
                     yield Batch(call | {name: array[row : row + 1] for name, array in rows.items()}, [number])
                     number += 1
             else:
-                count = next((len(array) for array in call.values() if array.ndim), 1)
+                count = 1 if rows else next((len(array) for array in call.values() if array.ndim), 1)
                 yield Batch(call, range(number, number + count))
                 number += count
 

@@ -149,5 +149,5 @@ class Accuracy:
     def measures(self, output: str, limit: float) -> list[Measure]:
         if not (cases := self._reference.cases):
             return []
-        name = f"loss from the reference's accuracy of {percent(self._reference.held / cases)}"
+        name = f"loss of accuracy (the reference has {percent(self._reference.held / cases)})"
         return [Measure(output, name, (self._reference.held - self._engine.held) / cases, limit)]

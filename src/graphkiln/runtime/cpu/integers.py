@@ -4,24 +4,35 @@ Its own search for those patterns misses some, which then run slower than in flo
 changes the answers. So that is switched off. Whatever is not matched here runs in floats, just as it is written.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
-from graphkiln.ir import Builder, groups
+from graphkiln.ir import Builder, groups, sessions
 from graphkiln.ir.replay import copy_as_typed, replay
+from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.values import attributes, constant_of, dtype_of, made_by, operands, origin, shape_of
-
-SESSION_SETTINGS = {
-    "session.disable_quant_qdq": "1",
-    "session.disable_double_qdq_remover": "1",
-    # Without VNNI, the product of unsigned and signed bytes saturates at 16 bits. This makes both unsigned there.
-    "session.x64quantprecision": "1",
-}
 
 _CONTRIBUTED = "com.microsoft"
 _MOVERS = groups.RESHAPES | {"MaxPool", "Slice", "Split", "Transpose"}
+
+
+def session_settings(graph: Graph) -> dict[str, str]:
+    settings = {"session.disable_quant_qdq": "1", "session.disable_double_qdq_remover": "1"}
+    if any(node.op_type in ("MatMulIntegerToFloat", "QLinearConv") for node in graph) and _products_saturate():
+        settings["session.x64quantprecision"] = "1"  # makes the weights unsigned too, which halves the speed
+    return settings
+
+
+@functools.cache
+def _products_saturate() -> bool:
+    """Without VNNI, x86 adds each pair of products of an unsigned and a signed byte in 16 bits."""
+    op, size = Builder(), 32
+    total = op.MatMulInteger(op.input(np.dtype(np.uint8), (4, size)), np.full((size, 16), 127, np.int8))
+    session = sessions.open_session(to_proto(op.finish([total]))[0], sessions.quiet_options())
+    return bool((sessions.run(session, [np.full((4, size), 255, np.uint8)])[0] != size * 255 * 127).any())
 
 
 def with_integer_kernels(graph: Graph) -> Graph:

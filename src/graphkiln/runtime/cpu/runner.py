@@ -14,7 +14,7 @@ from graphkiln.ir.faults import fault_in
 from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import operands, origin
-from graphkiln.runtime.cpu.integers import SESSION_SETTINGS, with_integer_kernels
+from graphkiln.runtime.cpu.integers import session_settings, with_integer_kernels
 from graphkiln.runtime.cpu.kernel_gaps import runnable
 from graphkiln.runtime.cpu.slow_kernels import with_fast_kernels
 from graphkiln.runtime.cpu.weights import lend
@@ -39,7 +39,7 @@ class CpuRunner:
         options.intra_op_num_threads = threads
         # Between calls, the cores belong to whoever reads the next request.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        for key, value in SESSION_SETTINGS.items():
+        for key, value in session_settings(graph).items():
             options.add_session_config_entry(key, value)
         options.enable_profiling, options.profile_file_prefix = trace is not None, str(trace)
         # The session copies these as it opens.
