@@ -1,125 +1,132 @@
-"""Device time beside `torch.compile` and XLA, all in FP16, on one GPU in one run.
+"""Device time beside `torch.compile` and XLA in FP16, on one GPU in one run.
 
-    python -m benchmarks.gpu [CASE...] [--precision fp16] [--kernels]
+    python -m benchmarks.gpu [CASE...] [--precisions fp16 int8] [--kernels]
 
-A CASE is a name from the table, such as resnet50:8, or the start of one. Every side's answers are first checked against
-PyTorch in FP32. The peers compile at the same time, each in a process of its own. Then all sides are timed one by one.
+A CASE is a row of the table, such as resnet50:8, or a network's name. Every side's answers are checked before it is
+timed: against PyTorch in FP32, or in 8 bits against the Q/DQ graph on the CPU. The peers and the 8-bit plans are made
+first, all at once. Then the sides are timed one by one.
 """
 
 import argparse
-import importlib
+import functools
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.gpu.networks import CASES
+import graphkiln
+from benchmarks.gpu.networks import CASES, UNTUNED
+from benchmarks.gpu.peers import PEERS, Peer, median_ms
 
-PEERS = {"torch.compile": "benchmarks.gpu.as_torch", "XLA": "benchmarks.gpu.as_jax"}
-TOLERANCES = {"fp32": 1e-4, "bf16": 0.08, "int8": 0.25, "fp8": 0.4}  # of the error's norm, to that of the answers
-HALF_TOLERANCE = 0.02
-
-
-def median_ms(queue, wait):
-    """Runs are queued in a row, so that the host's part is hidden."""
-
-    def timed(count):
-        wait()
-        start = time.perf_counter()
-        for _ in range(count):
-            queue()
-        wait()
-        return (time.perf_counter() - start) * 1000 / count
-
-    count = min(max(round(20 / timed(3)), 3), 50)
-    return statistics.median(timed(count) for _ in range(11))
+EIGHT_BIT = ("int8", "fp8")
+# The norm of the error, as a share of that of the answers. In 8 bits, each tie that rounds the other way spreads.
+TOLERANCES = {"fp32": 1e-4, "tf32": 0.02, "fp16": 0.02, "bf16": 0.08, "int8": 0.1, "fp8": 0.2}
 
 
-def check(side, case, answers, reference, precision="fp16"):
-    error = max(np.linalg.norm(got - want) / np.linalg.norm(want) for got, want in zip(answers, reference, strict=True))
-    assert error < TOLERANCES.get(precision, HALF_TOLERANCE), f"{side} is off by {error:.3g} on {case.name}"
+def error_of(answers, reference, precision):
+    pairs = zip(answers, reference, strict=True)
+    error = max(np.linalg.norm(got[: len(want)] - want) / np.linalg.norm(want) for got, want in pairs)
+    if not error < TOLERANCES[precision]:
+        raise ValueError(f"its answers are off by {error:.3g}")
     return error
 
 
-def serve_peer(module, case, pipe):
-    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    queue, wait, answers = importlib.import_module(module).compiled(case)
-    queue()
-    wait()
-    pipe.send(answers())
-    while pipe.recv():
-        pipe.send(median_ms(queue, wait))
+def write_model(case, precision, folder):
+    """Returns the path, options for `load`, and in 8 bits the answers for the first row."""
+    from benchmarks.gpu.as_graphdef import write_graphdef
+
+    name, outputs = write_graphdef(case, path := folder / f"{case.name}-{precision}.pb")
+    if precision not in EIGHT_BIT:
+        return path, {"outputs": outputs, "precision": precision}, None
+    samples = [{name: case.sample(seed)[:1]} for seed in range(1, 4)]
+    # Random weights do not survive 8 bits, so the build must be forced.
+    options = {"precision": precision, "samples": samples, "calibrator": "max", "force": True}
+    engine = graphkiln.build(path, outputs=outputs, device="cpu", target="cuda", **options)
+    engine.save(path)
+    return path, {}, list(engine.run({name: case.sample()[:1]}).values())
 
 
-def start_peer(module, case):
-    context = multiprocessing.get_context("spawn")
-    pipe, far_end = context.Pipe()
-    context.Process(target=serve_peer, args=(module, case, far_end), daemon=True).start()
-    far_end.close()
-    return pipe, pipe.recv()
-
-
-def time_ours(case, reference, precision, folder, show_kernels):
+def time_ours(engine, case, reference, precision, show_kernels):
     import torch
 
-    import graphkiln
-    from benchmarks.gpu.as_graphdef import write_graphdef
     from graphkiln.engine.bench import measure
 
-    name, outputs = write_graphdef(case, path := folder / "model.pb")
-    inputs, start = {name: case.sample()}, time.perf_counter()
-    if precision in ("int8", "fp8"):
-        samples = [{name: case.sample(seed)[:1]} for seed in range(4)]
-        engine = graphkiln.build(path, outputs=outputs, device="cuda", precision=precision, samples=samples, force=True)
-    else:
-        engine = graphkiln.load(path, outputs=outputs, device="cuda", precision=precision)
+    inputs, start = dict.fromkeys(engine.inputs, case.sample()), time.perf_counter()
     engine.prepare_for(inputs)
-    built = time.perf_counter() - start
-    error = check("graphkiln", case, engine.run(inputs).values(), reference, precision)
+    tuned = time.perf_counter() - start
+    error = error_of(engine.run(inputs).values(), reference, precision)
     [runner] = engine.executor.runners
-    device_ms = median_ms(runner.program_for(list(inputs.values()))[0].replay, torch.cuda.synchronize)
+    ms = median_ms(runner.program_for(list(inputs.values()))[0].replay, torch.cuda.synchronize)
     if show_kernels:
-        print(measure(engine, inputs, 0.2))
-    return device_ms, error, built
+        print(measure(engine, inputs, 0.1))
+    return ms, f"{error:.1e}", f"{tuned:.0f} s"
+
+
+def time_peer(started, reference):
+    error_of(started.result().answers, reference, "fp16")
+    return started.result().time()
+
+
+def attempt(side, case, function, *arguments):
+    """A side that fails or is wrong has no time, and the others go on."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        print(f"{side} failed on {case.name}: {error!r}")
+        return None
+
+
+def run(cases, options, folder):
+    import torch
+
+    from benchmarks.gpu.as_torch import reference
+
+    rows = [(c, p) for p in options.precisions for c in cases if p not in EIGHT_BIT or c.network not in UNTUNED]
+    spawn = multiprocessing.get_context("spawn")
+    with ThreadPoolExecutor(os.cpu_count()) as threads, ProcessPoolExecutor(4, spawn) as processes:
+        peers = {(case, name): threads.submit(Peer, name, case) for name in options.peers for case in cases}
+        firsts = {}  # batch sizes share a model
+        for case, precision in rows:
+            if (key := (case.network, case.shape[1:], precision)) not in firsts:
+                firsts[key] = processes.submit(write_model, case, precision, folder)
+        references = {case: reference(case, case.sample()) for case in cases}
+        torch.cuda.empty_cache()
+
+        @functools.cache
+        def opened(*key):
+            path, keywords, answers = firsts[key].result()
+            return graphkiln.load(path, device=options.device, **keywords), answers
+
+        engines = [attempt("graphkiln", c, opened, c.network, c.shape[1:], precision) for c, precision in rows]
+
+    print(f"{torch.cuda.get_device_name()}, median ms of device time\n")
+    print("|", " | ".join(["Case", "Precision", "graphkiln", *options.peers, "Speed-up", "Error", "Tuned in"]), "|")
+    for (case, precision), (engine, answers) in zip(rows, (each or (None, None) for each in engines), strict=True):
+        arguments = engine, case, answers or references[case], precision, options.kernels
+        ours, *remarks = attempt("graphkiln", case, time_ours, *arguments) or [np.nan]
+        theirs = [attempt(name, case, time_peer, peers[case, name], references[case]) for name in options.peers]
+        times, ratio = (
+            (f"{each or np.nan:.3f}" for each in (ours, *theirs)),
+            min(filter(None, theirs), default=np.nan) / ours,
+        )
+        print("|", " | ".join([case.name, precision, *times, f"{ratio:.2f}x", *remarks]), "|", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=[""])
-    parser.add_argument("--precision", default="fp16", help="graphkiln's; the peers stay in FP16")
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--precisions", nargs="+", default=["fp16", "int8"], choices=TOLERANCES, help="graphkiln's")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cuda-library"])
+    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
     parser.add_argument("--kernels", action="store_true", help="also show the slowest kernels against their floors")
-    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
     options = parser.parse_args()
-    cases = [case for case in CASES if any(case.name == n or (":" not in n and case.name.startswith(n)) for n in options.cases)]
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        started = {(c, peer): pool.submit(start_peer, PEERS[peer], c) for peer in options.peers for c in cases}
-        import torch
-
-        from benchmarks.gpu.as_torch import reference
-
-        references = {case: reference(case, case.sample()) for case in cases}
-    torch.cuda.empty_cache()
-
-    print(f"{torch.cuda.get_device_name()}, median ms of device time\n")
-    print("|", " | ".join(["Case", f"graphkiln {options.precision}", *options.peers, "Speed-up", "Error", "Built in"]), "|")
-    for case in cases:
-        with tempfile.TemporaryDirectory() as folder:
-            ours, error, built = time_ours(case, references[case], options.precision, Path(folder), options.kernels)
-        theirs = []
-        for peer in options.peers:
-            pipe, answers = started[case, peer].result()
-            check(peer, case, answers, references[case])
-            pipe.send(True)
-            theirs.append(pipe.recv())
-            pipe.send(False)
-        times, ratio = (f"{each:.3f}" for each in (ours, *theirs)), min(theirs, default=np.nan) / ours
-        print("|", " | ".join([case.name, *times, f"{ratio:.2f}x", f"{error:.1e}", f"{built:.0f} s"]), "|", flush=True)
+    cases = [case for case in CASES if not options.cases or {case.name, case.network.__name__} & set(options.cases)]
+    with tempfile.TemporaryDirectory() as folder:
+        run(cases, options, Path(folder))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ class GraphDefNet(Net):
         node = self.graph.node.add(name=f"{op}_{len(self.graph.node)}", op=op, input=names)
         for name, value in attrs.items():
             kind = {bool: "b", float: "f", int: "i", bytes: "s", list: "list"}.get(type(value))
-            node.attr[name].CopyFrom(pb.AttrValue(**{kind: {"i": value} if kind == "list" else value}) if kind else value)
+            node.attr[name].CopyFrom(
+                pb.AttrValue(**{kind: {"i": value} if kind == "list" else value}) if kind else value
+            )
         return Tensor(node.name, tuple(result))
 
     def constant(self, value):

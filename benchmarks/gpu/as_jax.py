@@ -43,10 +43,15 @@ class JaxNet(Net):
 
     def convolve(self, x, kernel, bias, stride, pads, depthwise):
         geometry, groups = ((stride, stride), [(pad, pad) for pad in pads]), x.shape[-1] if depthwise else 1
-        return jax.lax.conv_general_dilated(x, kernel, *geometry, dimension_numbers=_LAYOUT, feature_group_count=groups) + bias
+        return (
+            jax.lax.conv_general_dilated(x, kernel, *geometry, dimension_numbers=_LAYOUT, feature_group_count=groups)
+            + bias
+        )
 
     def spread(self, x, kernel, bias):
-        return jax.lax.conv_transpose(x, kernel, (2, 2), "VALID", dimension_numbers=_LAYOUT, transpose_kernel=True) + bias
+        return (
+            jax.lax.conv_transpose(x, kernel, (2, 2), "VALID", dimension_numbers=_LAYOUT, transpose_kernel=True) + bias
+        )
 
     def max_pool(self, x, side, pad):
         pads = [(0, 0), (pad, pad), (pad, pad), (0, 0)]

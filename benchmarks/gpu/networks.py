@@ -63,7 +63,10 @@ def inception_v3(net, x):
     x = net.join([net.conv(x, 384, 3, 2, False), tower(x, (64,), (96, 3), (96, 3, 2, False)), net.max_pool(x, 3, 0)])
     wide, tall = (1, 7), (7, 1)
     for n in (128, 160, 160, 192):
-        short, long = tower(x, (n,), (n, wide), (192, tall)), tower(x, (n,), (n, tall), (n, wide), (n, tall), (192, wide))
+        short, long = (
+            tower(x, (n,), (n, wide), (192, tall)),
+            tower(x, (n,), (n, tall), (n, wide), (n, tall), (192, wide)),
+        )
         x = net.join([net.conv(x, 192), short, long, pooled(x, 192)])
     short, long = tower(x, (192,), (320, 3, 2, False)), tower(x, (192,), (192, wide), (192, tall), (192, 3, 2, False))
     x = net.join([short, long, net.max_pool(x, 3, 0)])
@@ -178,6 +181,9 @@ class Case:
 def _pictures(network, side, *batches):
     return [Case(network, (batch, side, side, 3)) for batch in batches]
 
+
+UNTUNED = (mobilenet_v2, efficientnet_b0, unet, vit)
+"""No kernel and no rule was written with these in view."""
 
 CASES = [
     *_pictures(inception_v3, 299, 2, 64),

@@ -1,5 +1,6 @@
 import pytest
 
+from graphkiln.runtime import placement
 from tests.ops import record, table
 from tests.support.answers import assert_same
 from tests.support.devices import DEVICES, LIBRARY_DEVICES
@@ -19,7 +20,7 @@ def recording(name, pytestconfig):
 @pytest.mark.parametrize("device", [*DEVICES, *LIBRARY_DEVICES])
 def test_answers_are_tensorflows(recording, device, tmp_path, monkeypatch):
     # Or the plan would keep these small cases off the GPU wherever they have a step on the host.
-    monkeypatch.setattr("graphkiln.runtime.placement._Surveyor._is_heavy", lambda self, node: True)
+    monkeypatch.setattr(placement._Surveyor, "_is_heavy", lambda self, node: not node.outputs[0].is_graph_output())
     # The CUDA back end fixes every shape itself, so one form of the graph is enough for it.
     forms = [recording.free, recording.fixed] if recording.free else [recording.fixed]
     for traced in forms if device == "cpu" else forms[:1]:

@@ -40,7 +40,9 @@ class StepTime:
         for each in sorted(self.kernels, key=lambda each: -each.ms)[:_KERNELS_SHOWN]:
             lines += [f"{each.ms:17.4f} ms  floor {each.floor_ms:.4f} ({each.limit})  {each.node!r}: {each.ops}"]
         if 2 * len(small := [each for each in self.kernels if each.limit == "launch"]) > len(self.kernels):
-            lines += [f"    {len(small)} are too small to fill the GPU: a larger batch gains more than a lower precision."]
+            lines += [
+                f"    {len(small)} are too small to fill the GPU: a larger batch gains more than a lower precision."
+            ]
         return lines
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphkiln.engine import file
 from graphkiln.engine.recipe import Recipe
+from graphkiln.engine.signatures import DEFAULT_SIGNATURE, SignatureFunction
 from graphkiln.errors import InputError, ModelError, listing
 from graphkiln.ir import Model
 from graphkiln.precision import Calibration
@@ -48,6 +49,11 @@ class Engine:
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
         return self._signature.outputs
+
+    @property
+    def signatures(self) -> Mapping[str, SignatureFunction]:
+        """For scripts that were written for `tf.saved_model.load`."""
+        return {DEFAULT_SIGNATURE: SignatureFunction(self)}
 
     @property
     def ranges(self) -> Mapping[str, ShapeRange]:
@@ -109,14 +115,8 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         arrays = self._signature.arrange(inputs)
-        try:
-            with state.call() if (state := self.executor.state) else nullcontext():
-                return dict(zip(self.outputs, self.executor(arrays), strict=True))
-        except (InputError, ModelError) as error:
-            given = ", ".join(
-                f"{name!r} {shape_text(each.shape)}" for name, each in zip(self.inputs, arrays, strict=True)
-            )
-            raise InputError(f"The model cannot run on {given or 'no inputs'}. {error}") from None
+        with state.call() if (state := self.executor.state) else nullcontext():
+            return dict(zip(self.outputs, self._execute(arrays), strict=True))
 
     def reset(self) -> None:
         """Give the variables and tables that calls have changed their first values again."""
@@ -143,12 +143,19 @@ class Engine:
     def prepare_for(self, inputs: Mapping[str, Any]) -> None:
         """As `prepare`, for the shapes that these very inputs lead to."""
         with preparing():
-            self.run(inputs)
+            self._execute(self._signature.arrange(inputs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that holds all that `graphkiln.load` needs. A failure leaves any earlier file as it was."""
         kernels = self.accelerator.kernels() if self.accelerator else {}
         file.write(Path(path), replace(self._recipe, kernels={**self._recipe.kernels, **kernels}))
+
+    def _execute(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            return self.executor(arrays)
+        except (InputError, ModelError) as error:
+            given = (f"{name!r} {shape_text(each.shape)}" for name, each in zip(self.inputs, arrays, strict=True))
+            raise InputError(f"The model cannot run on {', '.join(given) or 'no inputs'}. {error}") from None
 
     def _shapes_to_prepare(self, ranges: Mapping[str, ShapeRange]) -> Iterator[dict[str, tuple[int, ...]]]:
         if unknown := [name for name in ranges if name not in self.inputs]:

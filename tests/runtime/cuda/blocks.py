@@ -153,3 +153,10 @@ def tanh_gelu(net):
 @block(kernels=5)
 def long_reductions(net):
     return [net.ReduceMax(net.given(1, 23, 29), [1, 2]), net.ReduceMean(net.Abs(net.given(1, 190 * 183)), [1])]
+
+
+@block(kernels=3)
+def centred_columns(net):
+    """The mean takes several steps, so no tile holds all that is to be centred."""
+    x = net.given(1, 300, 35)
+    return net.Tanh(net.ReduceSum(net.Abs(net.Sub(x, net.ReduceMean(x, [1]))), [1]))

@@ -1,6 +1,5 @@
 """Every way that the tuner could choose to compute a block gives ONNX Runtime's answer."""
 
-
 import numpy as np
 import pytest
 
@@ -8,7 +7,7 @@ from graphkiln.ir.lineage import name_tensors
 from graphkiln.precision import Scheme
 from graphkiln.precision.quantize import tensors_to_calibrate
 from graphkiln.runtime.cuda import tuning
-from graphkiln.runtime.cuda.fusion import fuse, fuser
+from graphkiln.runtime.cuda.fusion import fuse
 from graphkiln.runtime.cuda.kernels import code, library, tactics_for
 from graphkiln.runtime.cuda.kernels.checks import number_checks
 from graphkiln.runtime.cuda.kernels.tactic import Target
@@ -29,7 +28,6 @@ EIGHT_BIT_BLOCKS = ["stem", "inception", "residual", "squeeze_excite", "deep_sum
 def as_if_large(monkeypatch):
     """Let these small blocks take the paths that are meant for large ones."""
     monkeypatch.setattr(convolutions, "FEWEST_WORTH_JOINING", 0)
-    monkeypatch.setattr(fuser, "ALWAYS_CACHED", 0)
     monkeypatch.setattr(library, "SMALLEST_WORTH_TIMING", 0)
 
 
@@ -116,7 +114,12 @@ def test_offsets_of_64_bits(name, device, monkeypatch):
 
 @pytest.mark.parametrize(
     ("target", "name", "precision"),
-    [(AMPERE, "encoder", "fp16"), (AMPERE, "deep_sum", "tf32"), (AMPERE, "patches", "int8"), (HOPPER, "deep_sum", "fp8")],
+    [
+        (AMPERE, "encoder", "fp16"),
+        (AMPERE, "deep_sum", "tf32"),
+        (AMPERE, "patches", "int8"),
+        (HOPPER, "deep_sum", "fp8"),
+    ],
 )
 def test_kernels_compile_without_a_gpu(target, name, precision):
     from graphkiln.runtime.cuda.device.compiler import compile_all

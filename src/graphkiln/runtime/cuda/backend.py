@@ -50,7 +50,9 @@ class CudaBackend:
         if kernels:
             self.enter_service()
         if (card := kernels.get(_CARD)) and card.decode() != self.device.target.name:
-            log.warning("The engine was tuned on %s, so it is tuned again for %s.", card.decode(), self.device.target.name)
+            log.warning(
+                "The engine was tuned on %s, so it is tuned again for %s.", card.decode(), self.device.target.name
+            )
 
     def kernels(self) -> dict[str, bytes]:
         """The compiled kernels in use, and the tuner's choices."""

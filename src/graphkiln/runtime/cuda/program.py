@@ -13,7 +13,7 @@ from graphkiln.runtime.cuda.kernels.tactic import FAULTS, Tactic
 from graphkiln.runtime.cuda.memory import Memory
 from graphkiln.runtime.cuda.schedule import Schedule
 
-SHARE = 1 << 20
+_LEAST_SHARE = 1 << 20  # bytes that are worth waking a thread for
 _COPYING_THREADS = 4
 _COPIERS = ThreadPoolExecutor(_COPYING_THREADS - 1, "graphkiln-copy")
 
@@ -54,7 +54,7 @@ class Program:
 
 def _copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     """One core copies more slowly than the bus, and for a large batch more slowly than the GPU computes."""
-    count = min(source.nbytes // SHARE, _COPYING_THREADS)
+    count = min(source.nbytes // _LEAST_SHARE, _COPYING_THREADS)
     if count < 2 or not source.flags.c_contiguous:
         target[...] = source
         return target

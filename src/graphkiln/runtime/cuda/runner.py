@@ -70,7 +70,9 @@ class CudaRunner:
     def _route(self, arrays: Sequence[np.ndarray]) -> tuple[_Slot, int | None]:
         known: list[Known] = [a if is_size else a.shape for a, is_size in zip(arrays, self._is_size, strict=True)]
         if (route := self._routes.get(key := _key(known))) is None:
-            known, rows = self._padded(arrays, [each.copy() if isinstance(each, np.ndarray) else each for each in known])
+            known, rows = self._padded(
+                arrays, [each.copy() if isinstance(each, np.ndarray) else each for each in known]
+            )
             with self._lock:
                 slot = self._slots.setdefault(_key(known), _Slot(known, threading.Lock()))
                 self._routes[key] = route = slot, rows

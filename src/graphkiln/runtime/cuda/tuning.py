@@ -85,7 +85,9 @@ class Tuner:
         new = {key: index for index, key in enumerate(keys) if key not in times}
         log.info("Compiling and timing %d kernels.", sum(len(options[index]) for index in new.values()))
         groups = [fused.groups[index] for index in new.values()]
-        for key, group, tactics in zip(new, groups, self._loadable(groups, [options[i] for i in new.values()]), strict=True):
+        for key, group, tactics in zip(
+            new, groups, self._loadable(groups, [options[i] for i in new.values()]), strict=True
+        ):
             seconds = self.seconds_alone(group, tactics) if len(tactics) > 1 else [0.0]
             times[key] = {tactic.name: each for tactic, each in zip(tactics, seconds, strict=True)}
             self._store.put(key, json.dumps(times[key]).encode())

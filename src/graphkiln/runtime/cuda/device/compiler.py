@@ -1,4 +1,4 @@
-"""Compile kernels in worker processes. That uses every core, and keeps LLVM out of a process that may hold TensorFlow."""
+"""Compile kernels in worker processes. That uses every core, and keeps LLVM apart from TensorFlow's own."""
 
 import hashlib
 import linecache
@@ -24,6 +24,8 @@ class Kernel:
     warps: int
     stages: int
     capability: int
+    contracts: bool
+    """Whether a product and a sum may become one instruction."""
 
     @cached_property
     def digest(self) -> str:
@@ -76,7 +78,7 @@ def _compile(kernel: Kernel) -> Binary | str:
     with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
         triton.knobs.cache.dir = folder
         try:
-            options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+            options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": kernel.contracts}
             compiled = triton.compile(source, GPUTarget("cuda", kernel.capability, 32), options)
         except Exception as error:
             return f"{error} {error.__cause__ or ''}"

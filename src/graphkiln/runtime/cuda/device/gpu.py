@@ -1,5 +1,6 @@
 """An NVIDIA GPU. PyTorch supplies its memory, and the driver does the rest."""
 
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -117,7 +118,9 @@ class Gpu:
         try:
             staging = self._idle.pop()
         except IndexError:
-            staging = _Staging(np.empty(0, np.uint8), checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+            staging = _Staging(
+                np.empty(0, np.uint8), checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            )
         try:
             if staging.memory.nbytes < nbytes:
                 staging.memory = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
@@ -142,13 +145,18 @@ class Gpu:
 
 
 def _function(kernel: Kernel, binary: Binary) -> Function:
-    handle = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), kernel.name.encode()))
-    most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(cu.cuFuncSetAttribute(handle, most, binary.shared_memory))
-    # A multiprocessor must drain before it can split its cache another way, so all kernels ask for the same split.
-    carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-    checked(cu.cuFuncSetAttribute(handle, carveout, CARVEOUT))
+    """A multiprocessor drains before it splits its cache another way, so small launches all ask for the same split."""
+    attribute = cu.CUfunction_attribute
+
+    @functools.cache
+    def handle(is_small: bool) -> Any:
+        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), kernel.name.encode()))
+        settings = {
+            attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: binary.shared_memory,
+            attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: 100 if is_small else -1,
+        }
+        for setting in settings.items():
+            checked(cu.cuFuncSetAttribute(function, *setting))
+        return function
+
     return Function(handle, binary.shared_memory)
-
-
-CARVEOUT = 100

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,8 @@ _LIBRARY_LOCK = threading.Lock()  # PyTorch's settings are global, and it takes 
 
 @dataclass(frozen=True)
 class Function:
-    handle: Any
+    handle: Callable[[bool], Any]
+    """For a small launch or a large one."""
     shared_memory: int
 
 
@@ -56,7 +57,7 @@ class Graph:
         values = np.array([each if isinstance(each, int) else each.address for each in (*step.arguments, 0, 0)])
         pointers = values.ctypes.data + values.itemsize * np.arange(len(values))
         function, launch = functions[step.call.kernel], cu.CUDA_KERNEL_NODE_PARAMS()
-        launch.func, launch.sharedMemBytes = function.handle, function.shared_memory
+        launch.func, launch.sharedMemBytes = function.handle(step.call.is_small), function.shared_memory
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = *step.call.grid, 1
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = 32 * step.call.kernel.warps, 1, 1
         launch.kernelParams = pointers.ctypes.data
@@ -68,7 +69,9 @@ class Library:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._stream = torch.cuda.ExternalStream(int(checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+        self._stream = torch.cuda.ExternalStream(
+            int(checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        )
         self._captures: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def capture(self, call: LibraryCall, arguments: Sequence[Placed | int]) -> Any:
@@ -78,7 +81,9 @@ class Library:
             allowed, matmul.allow_tf32 = matmul.allow_tf32, self.target.tf32
             try:
                 # A first call chooses an algorithm, which a capture would forbid. It must not touch live memory.
-                call.function(*(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors))
+                call.function(
+                    *(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors)
+                )
                 self._stream.synchronize()
                 sibling, graph = next(iter(self._captures), None), torch.cuda.CUDAGraph(keep_graph=True)
                 graph.capture_begin(pool=sibling and sibling.pool(), capture_error_mode="thread_local")

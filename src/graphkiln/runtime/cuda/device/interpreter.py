@@ -35,7 +35,14 @@ class Interpreter:
     name = "interpreter"
 
     def __init__(self, *, own_kernels: bool) -> None:
-        self.target = Target("interpreter", capability=90, processors=4, shared_memory=2**17, is_interpreted=True, own_kernels=own_kernels)
+        self.target = Target(
+            "interpreter",
+            capability=90,
+            processors=4,
+            shared_memory=2**17,
+            is_interpreted=True,
+            own_kernels=own_kernels,
+        )
         self._functions: dict[Kernel, Any] = {}
 
     def allocate(self, nbytes: int) -> torch.Tensor:

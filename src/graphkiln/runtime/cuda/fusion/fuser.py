@@ -19,7 +19,6 @@ DOMAIN = "graphkiln.cuda"
 """That of the ops that only this back end's rules write."""
 GATHERS = ("Gather", "GatherElements", "GatherND")
 ELEMENTWISE = op_groups.ELEMENTWISE | {"DequantizeLinear", "QuantizeLinear"}
-ALWAYS_CACHED = 16 << 20  # bytes
 LONGEST_ROW = 8192
 """The most elements that are reduced within one tile."""
 
@@ -48,20 +47,7 @@ def fuse(graph: Graph) -> Fused:
     for group in reversed(places.groups):
         group.prune(wanted)
         wanted |= group.reads
-    groups = [group for group in places.groups if group.stores]
-    _alternate(groups)
-    return Fused(groups, inputs, outputs)
-
-
-def _alternate(groups: Sequence[Group]) -> None:
-    """A kernel starts where the one before it ended, since that end of a large tensor is still in the cache."""
-    backwards = False
-    for group in groups:
-        if ALTERNATE and group.kind != Kind.REDUCTION and sum(buffer.nbytes for buffer in group.buffers) > ALWAYS_CACHED:
-            group.backwards, backwards = backwards, not backwards
-
-
-ALTERNATE = True
+    return Fused([group for group in places.groups if group.stores], inputs, outputs)
 
 
 def _open_groups(places: Places, values: Sequence[Value]) -> Iterator[int]:
@@ -82,7 +68,8 @@ def _elementwise(places: Places, node: Node) -> None:
             continue
         held = [value for value in values if places.homes.get(value) == index]
         held = held or [value for value in values if value in group.frames][:1]
-        frames = [group.frames[value].broadcast(shape, group.frame.width) for value in held]
+        width = group.frame.width if group.kind == Kind.MAP else 0  # only there are whole rows at hand
+        frames = [group.frames[value].broadcast(shape, width) for value in held]
         if (frame := frames[0]) and all(each == frame for each in frames):
             break
     else:
@@ -239,7 +226,9 @@ def _gather(places: Places, node: Node) -> None:
             places.compute(last, node, [group.frame])
             return
     same_axes = [size > 1 for size in shape] == [size > 1 for size in views[0].shape]
-    _start_indexed(places, node, Kind.MAP, Frame.along(shape, views[0].order if same_axes else range(len(shape))), views)
+    _start_indexed(
+        places, node, Kind.MAP, Frame.along(shape, views[0].order if same_axes else range(len(shape))), views
+    )
 
 
 _HANDLERS = {

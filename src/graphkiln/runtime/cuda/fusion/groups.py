@@ -35,8 +35,6 @@ class Group:
     stores: list[tuple[Value, View]] = field(default_factory=list)
     checks: dict[Node, int] = field(default_factory=dict)
     """The nodes that can meet bad data, each with its number in the program."""
-    backwards: bool | None = None
-    """Whether it takes its rows from the last to the first. None where the cache holds them all anyway."""
 
     @property
     def name(self) -> str:

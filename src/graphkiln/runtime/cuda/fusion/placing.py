@@ -53,7 +53,7 @@ class Places:
     def load(self, index: int, value: Value, frame: Frame) -> None:
         """Give a group an operand for a result in `frame`."""
         group, array = self.groups[index], constant_of(value)
-        if self.homes.get(value) == index or (array is not None and array.size == 1):
+        if self.homes.get(value) == index or (array is not None and not array.ndim):
             return
         group.loads[value] = self.readable(value, may_scale=True)
         if group.kind == Kind.MAP and fixed_shape(value) == frame.shape and value not in group.frames:

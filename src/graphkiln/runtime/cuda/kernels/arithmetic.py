@@ -14,12 +14,19 @@ _MINIMUM = "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)"
 _SOFTPLUS = "(tl.where({0} > 0, {0}, 0) + libdevice.log1p(tl.exp(-tl.abs({0}))))"
 
 _TEMPLATES = {
-    **{name: f"libdevice.{name.lower()}({{0}})" for name in "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Tanh".split()},
+    **{
+        name: f"libdevice.{name.lower()}({{0}})"
+        for name in "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Tanh".split()
+    },
     **{name: f"tl.{name.lower()}({{0}})" for name in "Abs Ceil Cos Erf Exp Floor Log Sin".split()},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in [("Add", "+"), ("Sum", "+"), ("Sub", "-"), ("Mul", "*")]},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in [("Equal", "=="), ("Greater", ">"), ("Less", "<")]},
     **{f"{name}OrEqual": f"{{0}} {sign}= {{1}}" for name, sign in [("Greater", ">"), ("Less", "<")]},
-    **{kind + name: f"{{0}} {sign} {{1}}" for name, sign in [("And", "&"), ("Or", "|"), ("Xor", "^")] for kind in ("", "Bitwise")},
+    **{
+        kind + name: f"{{0}} {sign} {{1}}"
+        for name, sign in [("And", "&"), ("Or", "|"), ("Xor", "^")]
+        for kind in ("", "Bitwise")
+    },
     "BitwiseNot": "{0} ^ ({zero} - {one})",
     "Elu": "tl.where({0} < 0, {alpha} * libdevice.expm1({0}), {0})",
     "HardSigmoid": _MINIMUM.format(_MAXIMUM.format("{0} * {alpha} + {beta}", "{zero}"), "{one}"),

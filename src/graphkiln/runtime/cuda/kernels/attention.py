@@ -8,11 +8,11 @@ from onnx_ir import Node
 from graphkiln.ir.values import attributes
 from graphkiln.runtime.cuda.fusion import Group
 from graphkiln.runtime.cuda.kernels.code import Code
-from graphkiln.runtime.cuda.kernels.types import widened
 from graphkiln.runtime.cuda.kernels.products import dot, multiplicand
 from graphkiln.runtime.cuda.kernels.tactic import Call, Tactic, Target, ceil_div, power_of_two
 from graphkiln.runtime.cuda.kernels.tail import Tail
 from graphkiln.runtime.cuda.kernels.tiles import Tile, added, runs, terms
+from graphkiln.runtime.cuda.kernels.types import widened
 from graphkiln.runtime.cuda.views import View
 
 _STEPS = {"Add": "{} + {}", "Div": "{} / {}", "Mul": "{} * {}", "Sub": "{} - {}", "Where": "tl.where({}, {}, {})"}
@@ -29,7 +29,9 @@ def score_steps(node: Node) -> list[tuple[str, int, int]]:
 
 def attention_tactics(group: Group, target: Target) -> list[Tactic]:
     query, key, *_ = group.indexed[group.nodes[0]]
-    sides = [(64, 64), (32, 128), (16, 128), (64, 128), (128, 64)] if query.dtype.itemsize == 2 else [(32, 32), (16, 32)]
+    sides = (
+        [(64, 64), (32, 128), (16, 128), (64, 128), (128, 64)] if query.dtype.itemsize == 2 else [(32, 32), (16, 32)]
+    )
     limits = [max(16, power_of_two(size)) for size in (query.shape[-2], key.shape[-1])]
     return [
         Tactic(f"{rows}x{keys}", functools.partial(_calls, group, target, rows, keys))
@@ -55,11 +57,13 @@ def _calls(group: Group, target: Target, rows: int, keys: int) -> list[Call]:
         return f"tl.load({code.pointer(view)} + ({added(offsets)}){f', {chr(38).join(inside)}, 0' if inside else ''})"
 
     def product(left: str, right: str, views: tuple[View | None, View], total: str) -> str:
-        factors = (multiplicand(name, view, query.dtype, target) for name, view in zip((left, right), views, strict=True))
+        factors = (
+            multiplicand(name, view, query.dtype, target) for name, view in zip((left, right), views, strict=True)
+        )
         return dot(next(factors), next(factors), total, query.dtype, target)
 
     code.write(f"""
-        block = {code.in_order(code.program_id(), math.prod(shape[:-2]) * down)}
+        block = {code.program_id()}
         head = block // {down}
         row = (block % {down} * {rows} + tl.arange(0, {rows}))[:, None]
         m = head * {queries} + row

@@ -6,8 +6,17 @@ from dataclasses import dataclass
 
 from graphkiln.runtime.cuda.kernels.tactic import COUNTERS, Target, ceil_div, power_of_two
 
-_SHORTLIST = 12
+_SHORTLIST = 10
 _SIDES = (16, 32, 64, 128, 256)
+# Rows, columns, warps, stages and resident blocks. These overlap one tile's stores with the next one's loads.
+_FOR_MANY_TILES = [
+    (128, 128, 4, 3, 0),
+    (128, 64, 4, 3, 0),
+    (64, 128, 4, 3, 0),
+    (128, 256, 8, 3, 1),
+    (128, 128, 4, 2, 2),
+    (128, 64, 4, 3, 2),
+]
 
 # Rough costs on one multiprocessor, in cycles. They need only rank: timing decides.
 _BYTES_PER_CYCLE = 48
@@ -45,7 +54,10 @@ class Blocking:
 
     def __str__(self) -> str:
         split = f" split {self.splits} ways" if self.splits > 1 else ""
-        return f"{self.rows}x{self.columns}x{self.depth}{split}, {self.warps} warps, {self.stages} stages" + f", resident {self.resident}" * bool(self.resident)
+        return (
+            f"{self.rows}x{self.columns}x{self.depth}{split}, {self.warps} warps, {self.stages} stages"
+            + f", resident {self.resident}" * bool(self.resident)
+        )
 
     def tiles(self, problem: Problem) -> int:
         return problem.count * ceil_div(problem.rows, self.rows) * ceil_div(problem.columns, self.columns)
@@ -70,22 +82,18 @@ def shortlist(problem: Problem, target: Target) -> list[Blocking]:
     is_tiny = problem.operations < 2**20
     chosen = chosen[: 2 if is_tiny else _SHORTLIST if problem.uses_tensor_cores else _SHORTLIST // 3]
     if problem.uses_tensor_cores and chosen[0].tiles(problem) > 2 * target.processors and not target.is_interpreted:
-        chosen = list(dict.fromkeys(chosen[:8] + _for_many_tiles(problem, target)))
+        chosen = list(dict.fromkeys(chosen[:6] + _for_many_tiles(problem, target)))
     return chosen
 
 
 def _for_many_tiles(problem: Problem, target: Target) -> list[Blocking]:
     depth = min(128 // problem.itemsize, max(power_of_two(problem.depth), 64 // problem.itemsize))
     found = []
-    for rows, columns, warps, stages, resident in EXTRA:
+    for rows, columns, warps, stages, resident in _FOR_MANY_TILES:
         columns = min(columns, max(power_of_two(problem.columns), 16))
         stages = stages if resident else min(stages, ceil_div(problem.depth, depth) + 1)
         found.append(Blocking(rows, columns, depth, 1, warps, stages, resident))
     return found
-
-
-EXTRA = [(128, 128, 8, 3, 0), (128, 128, 8, 2, 0), (128, 64, 4, 3, 0), (128, 64, 4, 2, 0), (64, 128, 4, 3, 0), (256, 64, 8, 2, 0),(256, 64, 4, 2, 0),
-         (128, 256, 8, 3, 1), (128, 128, 4, 2, 2), (128, 128, 8, 4, 1), (128, 64, 4, 3, 2), (64, 128, 4, 3, 2)]
 
 
 def _feasible(problem: Problem, target: Target) -> list[Blocking]:

@@ -4,13 +4,18 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
+from graphkiln.ir.values import is_float, operands
 from graphkiln.runtime.cuda.device.compiler import Kernel
 from graphkiln.runtime.cuda.fusion import Group
+from graphkiln.runtime.cuda.kernels.arithmetic import is_continuous
 from graphkiln.runtime.cuda.kernels.tactic import Launch, Target
-from graphkiln.runtime.cuda.kernels.types import pointer_type
+from graphkiln.runtime.cuda.kernels.types import pointer_type, widened
 from graphkiln.runtime.cuda.views import View
 
 _LARGEST_32_BIT_BUFFER = 2**30  # bytes, which leaves room for the offsets of a tile that overhangs
+_LARGEST_SMALL_KERNEL = 24 << 20  # bytes
 
 _FUNCTIONS = {
     "largest(a, b)": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
@@ -25,7 +30,8 @@ def _assembly(instructions: str, constraints: str, result: str, pure: bool = Tru
 
 
 _FOUR_TO_INT8 = (
-    "{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; "
+    "{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; "
+    "cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; "
     "cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, c; }"
 )
 
@@ -49,7 +55,9 @@ class Code:
         self._arguments: list[View | int] = []
         self._pointers: dict[tuple[object, ...], str] = {}
         self._serial = 0
-        self._backwards = group.backwards
+        self._is_small = sum(buffer.nbytes for buffer in group.buffers) <= _LARGEST_SMALL_KERNEL
+        # A fused multiply-add rounds once where TensorFlow rounds twice, and a floor would show that.
+        self._contracts = all(is_continuous(node) or not is_float(operands(node)[0]) for node in group.nodes)
         largest = max(buffer.nbytes for buffer in group.buffers)
         self.is_wide = max(largest, group.frame.height * group.frame.width) > _LARGEST_32_BIT_BUFFER
 
@@ -79,12 +87,15 @@ class Code:
         """A size that is passed at launch, so that one compiled kernel serves every batch size."""
         return self._argument(value)
 
+    def loaded(self, expression: str, view: View) -> str:
+        """Elements from `view`, in their working type."""
+        if view.scale is None:
+            return widened(expression, view.dtype)
+        bits = self.number(int(np.float32(view.scale).view(np.int32)))
+        return f"({expression}.to(tl.float32) * tl.cast({bits}, tl.int32).to(tl.float32, bitcast=True))"
+
     def program_id(self) -> str:
         return "tl.program_id(0).to(tl.int64)" if self.is_wide else "tl.program_id(0)"
-
-    def in_order(self, turn: str, blocks: int) -> str:
-        """The block whose `turn` it is, in the group's direction."""
-        return turn if self._backwards is None else f"tl.abs({turn} - {self.number((blocks - 1) * self._backwards)})"
 
     def run_of(self, index: str, length: int) -> str:
         """The `length` numbers in run number `index`. Shown that they are not negative, the compiler divides faster."""
@@ -108,8 +119,10 @@ class Code:
         source = f"{''.join(helpers)}@jit\ndef {name}_kernel({parameters}):\n{body}\n"
         types = tuple(map(self._parameter_type, self._arguments))
         aligned = tuple(isinstance(a, View) and a.offset * a.dtype.itemsize % 16 == 0 for a in self._arguments)
-        kernel = Kernel(f"{name}_kernel", source, types, aligned, warps, stages, self.target.capability)
-        return Launch(kernel, grid, tuple(self._arguments))
+        kernel = Kernel(
+            f"{name}_kernel", source, types, aligned, warps, stages, self.target.capability, self._contracts
+        )
+        return Launch(kernel, grid, tuple(self._arguments), self._is_small)
 
     def _argument(self, value: View | int) -> str:
         self._arguments.append(value)

@@ -11,8 +11,8 @@ from graphkiln.runtime.cuda.geometry import Window, pads_before
 from graphkiln.runtime.cuda.kernels import arithmetic
 from graphkiln.runtime.cuda.kernels.checks import report
 from graphkiln.runtime.cuda.kernels.code import Code
-from graphkiln.runtime.cuda.kernels.types import literal, loaded, widened, working_type
 from graphkiln.runtime.cuda.kernels.tiles import Tile, added, all_of
+from graphkiln.runtime.cuda.kernels.types import literal, widened, working_type
 from graphkiln.runtime.cuda.views import View
 
 _MOST_UNROLLED_TAPS = 25
@@ -64,11 +64,14 @@ def _slide(code: Code, tile: Tile, frame: Frame, node: Node, x: View, weights: V
     counts = node.op_type == "AveragePool" and any(map(window.is_padded, range(len(origin))))
     counts = counts and not attributes(node).get("count_include_pad")
 
-    total, count = code.let(literal(fill, dtype, tile.shape)), code.let(literal(0 if counts else taps, dtype, tile.shape))
+    total, count = (
+        code.let(literal(fill, dtype, tile.shape)),
+        code.let(literal(0 if counts else taps, dtype, tile.shape)),
+    )
     with code.block(f"for tap in {'tl.static_range' if taps <= _MOST_UNROLLED_TAPS else 'range'}({taps}):"):
         offset, inside = window_tap(code, x, window, origin, "tap")
         place = f"{code.pointer(x)} + ({start} + {offset}), {all_of([tile.mask(frame), *inside])}"
-        element = loaded(f"tl.load({place}, {literal(fill, dtype)})", x) + f".to({working_type(dtype)})"
+        element = code.loaded(f"tl.load({place}, {literal(fill, dtype)})", x) + f".to({working_type(dtype)})"
         if weights:
             place = f"{code.pointer(weights)} + (tap * {frame.shape[1]} + {channel} + {tile.zeros(frame)})"
             element += " * " + widened(f"tl.load({place}, {tile.mask(frame)}, 0.0)", weights.dtype)

@@ -17,14 +17,18 @@ _SMALL = 4096  # elements, below which there is nothing to tune
 def map_tactics(group: Group, target: Target) -> list[Tactic]:
     height, width = group.frame.height, group.frame.width
     if not any(node.op_type in op_groups.REDUCTIONS for node in group.nodes):
-        sizes = [256] if height * width <= _SMALL else [1024, 512] + [256 if height * width < 2**20 else 2048]
+        sizes = [256] if height * width <= _SMALL else [1024, 512] + [256] * (height * width < 2**20)
         return [Tactic(f"{size} elements", functools.partial(_flat_calls, group, target, size)) for size in sizes]
     row = power_of_two(width)
-    counts = {max(1, min(elements // row, power_of_two(ceil_div(height, target.processors)))) for elements in (1024, 4096)}
+    counts = {
+        max(1, min(elements // row, power_of_two(ceil_div(height, target.processors)))) for elements in (1024, 4096)
+    }
     return [
         Tactic(f"{rows} rows, {warps} warps", functools.partial(_row_calls, group, target, rows, warps))
         for rows in sorted(counts)
-        for warps in sorted({min(max(rows * row // each, 1), 16) for each in ((256,) if height * width <= _SMALL else (256, 1024))})
+        for warps in sorted(
+            {min(max(rows * row // each, 1), 16) for each in ((256,) if height * width <= _SMALL else (256, 1024))}
+        )
     ]
 
 
@@ -38,7 +42,7 @@ def flat_launch(group: Group, target: Target, size: int, first: View | None = No
     total = group.frame.height * width
     whole = math.gcd(total, 16)  # lets the compiler see that the mask never splits a vector
     code.write(f"""
-        i = {code.run_of(code.in_order(code.program_id(), ceil_div(total, size)), size)}
+        i = {code.run_of(code.program_id(), size)}
         inside = i < {code.number(total // whole)} * {whole}
         m = i // {width}
         n = i % {width}
@@ -52,7 +56,7 @@ def _row_calls(group: Group, target: Target, rows: int, warps: int) -> list[Call
     code, height, width = Code(group, target), group.frame.height, group.frame.width
     columns = power_of_two(width)
     code.write(f"""
-        m = {code.run_of(code.in_order(code.program_id(), ceil_div(height, rows)), rows)}[:, None]
+        m = {code.run_of(code.program_id(), rows)}[:, None]
         n = tl.arange(0, {columns})[None, :]
     """)
     tile = Tile(f"[{rows}, {columns}]", f"m < {code.number(height)}", f"n < {width}" if width < columns else None)

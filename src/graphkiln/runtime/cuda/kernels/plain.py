@@ -4,7 +4,6 @@ It needs no compiler. So it serves cards that our kernels are not for, and new s
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,7 +28,11 @@ def _calls(group: Group, target: Target) -> list[Call]:
 
     def reader(view: View, like: Value) -> Callable[[Sequence[Any]], Any]:
         """PyTorch has no negative strides, so such an axis is read forwards and then turned."""
-        backwards, index, dtype = [axis for axis in view.order if view.strides[axis] < 0], len(arguments), dtype_of(like)
+        backwards, index, dtype = (
+            [axis for axis in view.order if view.strides[axis] < 0],
+            len(arguments),
+            dtype_of(like),
+        )
         for axis in backwards:
             view = view.sliced(axis, range(view.shape[axis] - 1, -1, -1))
         arguments.append(view)
@@ -51,7 +54,7 @@ def _calls(group: Group, target: Target) -> list[Call]:
     loads = {value: reader(view, value) for value, view in group.loads.items()}
     for node in group.nodes:
         for value in () if node in indexed else operands(node):
-            if value not in loads and constant_of(value) is not None and math.prod(fixed_shape(value)) == 1:
+            if value not in loads and constant_of(value) is not None and not fixed_shape(value):
                 loads[value] = reader(whole(value), value)
     faults = {node: len(arguments) + index for index, node in enumerate(group.checks)}
     arguments += [View(FAULTS, np.dtype(np.int64), (), (), number) for number in group.checks.values()]
@@ -62,7 +65,9 @@ def _calls(group: Group, target: Target) -> list[Call]:
     def run(*tensors: Any) -> None:
         values = {value: read(tensors) for value, read in loads.items()}
         for node in nodes:
-            inputs = [read(tensors) for read in indexed[node]] if node in indexed else list(map(values.get, node.inputs))
+            inputs = (
+                [read(tensors) for read in indexed[node]] if node in indexed else list(map(values.get, node.inputs))
+            )
             context = Context(node, target.tf32, tensors[faults[node]] if node in faults else None)
             results = zip(node.outputs, evaluate(context, inputs), strict=True)
             values |= {value: result.to(torch_type(dtype_of(value))) for value, result in results}

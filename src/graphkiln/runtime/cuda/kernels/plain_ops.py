@@ -124,7 +124,10 @@ def _pool(context: Context, x: Tensor) -> Tensor:
             x = x.unfold(axis + 2, (size - 1) * gap + 1, stride)[..., ::gap]
         return x
 
-    taps, x = list(range(-len(window.sizes), 0)), x.float() if is_floating(context.dtype) and x.element_size() == 1 else x
+    taps, x = (
+        list(range(-len(window.sizes), 0)),
+        x.float() if is_floating(context.dtype) and x.element_size() == 1 else x,
+    )
     if is_max:
         return windows(x, neutral("ReduceMax", context.dtype)).amax(taps)
     counts = windows(torch.ones_like(x[:1, :1]), context["count_include_pad"] or 0).sum(taps)
@@ -151,7 +154,10 @@ def _gather(context: Context, table: Tensor, indices: Tensor) -> Tensor:
 
 def _gather_points(context: Context, table: Tensor, indices: Tensor) -> Tensor:
     batch, trailing = context["batch_dims"] or 0, indices.dim() - 1
-    rows = [torch.arange(table.shape[axis], device=table.device).reshape(-1, *[1] * (trailing - 1 - axis)) for axis in range(batch)]
+    rows = [
+        torch.arange(table.shape[axis], device=table.device).reshape(-1, *[1] * (trailing - 1 - axis))
+        for axis in range(batch)
+    ]
     picks = [_inside(context, each, size) for each, size in zip(indices.unbind(-1), table.shape[batch:], strict=False)]
     # PyTorch would read an index with no axes on the host.
     return table[tuple(each[None] for each in (*rows, *picks))].reshape(context.shape)
@@ -169,13 +175,19 @@ def _chain(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     return lambda *inputs: functools.reduce(function, inputs)
 
 
-_LOWER_CASE = "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Mul Neg Pow Reciprocal Relu "
+_LOWER_CASE = (
+    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Mul Neg Pow Reciprocal Relu "
+)
 _LOWER_CASE += "Round Sigmoid Sin Sinh Sqrt Sub Tan Tanh Where"
 
 _SAME: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name.lower()) for name in _LOWER_CASE.split()},
     **{name: getattr(functional, name.lower()) for name in ("HardSwish", "Mish", "Softplus", "Softsign")},
-    **{kind + name: getattr(torch, f"bitwise_{name.lower()}") for name in ("And", "Not", "Or", "Xor") for kind in ("", "Bitwise")},
+    **{
+        kind + name: getattr(torch, f"bitwise_{name.lower()}")
+        for name in ("And", "Not", "Or", "Xor")
+        for kind in ("", "Bitwise")
+    },
     "Clip": lambda x, low=None, high=None: x if low is None and high is None else x.clamp(low, high),
     "DequantizeLinear": lambda x, scale, zero=None: x.to(scale.dtype) * scale,
     "Equal": torch.eq,
@@ -207,7 +219,9 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     "GatherND": _gather_points,
     "Gelu": lambda context, x: functional.gelu(x, approximate=context["approximate"] or "none"),
     "HardSigmoid": lambda context, x: (x * context["alpha"] + context["beta"]).clamp(0, 1),
-    "IsInf": lambda context, x: (x.isposinf() & bool(context["detect_positive"])) | (x.isneginf() & bool(context["detect_negative"])),
+    "IsInf": lambda context, x: (
+        (x.isposinf() & bool(context["detect_positive"])) | (x.isneginf() & bool(context["detect_negative"]))
+    ),
     "JoinedConv": _convolve,
     "LeakyRelu": lambda context, x: functional.leaky_relu(x, context["alpha"]),
     "Mod": lambda context, a, b: (torch.fmod if context["fmod"] else torch.remainder)(a, _divisor(context, b)),

@@ -1,4 +1,4 @@
-"""One kernel for convolutions and matrix products. A convolution gathers its left matrix from the picture as it goes."""
+"""One kernel for convolutions and matrix products. A convolution gathers its left matrix as it goes."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ from graphkiln.runtime.cuda.fusion import Group
 from graphkiln.runtime.cuda.geometry import Window
 from graphkiln.runtime.cuda.kernels.blocking import Blocking, Problem, shortlist
 from graphkiln.runtime.cuda.kernels.code import Code
-from graphkiln.runtime.cuda.kernels.types import BFLOAT16, FLOAT8, stored
 from graphkiln.runtime.cuda.kernels.indexed import window_origin, window_start, window_tap
 from graphkiln.runtime.cuda.kernels.tactic import COUNTERS, SCRATCH, Call, Tactic, Target, ceil_div
 from graphkiln.runtime.cuda.kernels.tail import Tail, is_constant_vector
 from graphkiln.runtime.cuda.kernels.tiles import Tile, added, all_of, runs, terms
+from graphkiln.runtime.cuda.kernels.types import BFLOAT16, FLOAT8, stored
 from graphkiln.runtime.cuda.views import View
 
 _MOST_PRELOADED = 64  # elements for each thread; with more, a residual would hold too many registers through the loop
@@ -28,7 +28,9 @@ def product_tactics(group: Group, target: Target) -> list[Tactic]:
         return writer(group, target, blocking).write()
 
     problem = problem_of(group, target)
-    return [Tactic(str(each), functools.partial(calls, each), each.scratch(problem)) for each in shortlist(problem, target)]
+    return [
+        Tactic(str(each), functools.partial(calls, each), each.scratch(problem)) for each in shortlist(problem, target)
+    ]
 
 
 def problem_of(group: Group, target: Target) -> Problem:
@@ -83,19 +85,21 @@ class _Product:
         code, blocking, tiles = self.code, self.blocking, self.blocking.tiles(self.problem)
         if blocking.resident:
             code.wait_for_operands()
-            with code.block(f"for turn in tl.range({code.program_id()}, {code.number(tiles)}, tl.num_programs(0), flatten=True):"):
-                self._one_tile("turn")
+            with code.block(
+                f"for block in tl.range({code.program_id()}, {code.number(tiles)}, tl.num_programs(0), flatten=True):"
+            ):
+                self._one_tile()
             code.let_next_start()
             tiles = blocking.resident * code.target.processors
         else:
-            self._one_tile(code.program_id())
+            code.write(f"block = {code.program_id()}")
+            self._one_tile()
         return [code.launch(self.name, (tiles, blocking.splits), blocking.warps, blocking.stages)]
 
-    def _one_tile(self, turn: str) -> None:
+    def _one_tile(self) -> None:
         code, blocking = self.code, self.blocking
         across = ceil_div(self.problem.columns, blocking.columns)
         code.write(f"""
-            block = {code.in_order(turn, blocking.tiles(self.problem))}
             place = block // {across}
             first_column = block % {across} * {blocking.columns}
         """)
@@ -158,10 +162,10 @@ class _Product:
     def _arrive(self) -> str:
         """Leave this block's share of the sum. Returns the test for being the last to do so."""
         code, blocking = self.code, self.blocking
-        area = blocking.rows * blocking.columns
+        rows, columns, area = blocking.rows, blocking.columns, blocking.rows * blocking.columns
         sums = code.pointer(View(SCRATCH, self._sum_type, (), ()))
         code.write(f"""
-            cell = tl.arange(0, {blocking.rows})[:, None] * {blocking.columns} + tl.arange(0, {blocking.columns})[None, :]
+            cell = tl.arange(0, {rows})[:, None] * {columns} + tl.arange(0, {columns})[None, :]
             shares = {sums} + block * {blocking.splits * area} + cell
             counter = {code.pointer(View(COUNTERS, np.dtype(np.int32), (), ()))} + block
             tl.store(shares + tl.program_id(1) * {area}, total)
@@ -186,15 +190,19 @@ class _Convolution(_Product):
 
     def locate(self) -> Tile:
         code, blocking, groups, frame = self.code, self.blocking, self.problem.count, self.group.frame
-        code.write(f"""
+        code.write(
+            f"""
             m = {code.run_of(f"place // {groups}", blocking.rows)}[:, None]
             column = (first_column + tl.arange(0, {blocking.columns}))[None, :]
             first_column += place % {groups} * {self.problem.columns}
             n = column + place % {groups} * {self.problem.columns}
-        """ if groups > 1 else f"""
+        """
+            if groups > 1
+            else f"""
             m = {code.run_of("place", blocking.rows)}[:, None]
             n = (first_column + tl.arange(0, {blocking.columns}))[None, :]
-        """)
+        """
+        )
         tile = self._tile(f"m < {code.number(self.problem.rows)}", "column" if groups > 1 else "n")
         self.window = window = Window.of(self.group.nodes[0])
         self.origin = window_origin(code, tile, frame, window)
@@ -240,7 +248,10 @@ class _JoinedConvolution(_Product):
         for view, skipped in ((self.left, 0), (self.more[0], channels)):
             pixel = tile.offset(self.group.frame, (view.strides[0], 0, *view.strides[2:]))
             addresses.append(f"{self.code.pointer(view)} + ({pixel} + m * 0 + (k[None, :] - {skipped}))")
-        return (f"tl.where(k[None, :] < {channels}, {', '.join(addresses)})", []), f"n * {self.problem.depth} + k[:, None]"
+        return (
+            f"tl.where(k[None, :] < {channels}, {', '.join(addresses)})",
+            [],
+        ), f"n * {self.problem.depth} + k[:, None]"
 
 
 class _MatrixProduct(_Product):

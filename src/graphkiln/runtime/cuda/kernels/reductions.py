@@ -6,10 +6,10 @@ from graphkiln.ir.values import dtype_of
 from graphkiln.runtime.cuda.fusion import Group
 from graphkiln.runtime.cuda.kernels import arithmetic
 from graphkiln.runtime.cuda.kernels.code import Code
-from graphkiln.runtime.cuda.kernels.types import literal, loaded, working_type
 from graphkiln.runtime.cuda.kernels.tactic import Call, Tactic, Target, ceil_div, power_of_two
 from graphkiln.runtime.cuda.kernels.tail import Tail
 from graphkiln.runtime.cuda.kernels.tiles import Tile
+from graphkiln.runtime.cuda.kernels.types import literal, working_type
 
 _TILE_ELEMENTS = 4096
 
@@ -17,7 +17,11 @@ _TILE_ELEMENTS = 4096
 def reduction_tactics(group: Group, target: Target) -> list[Tactic]:
     [x] = group.indexed[group.nodes[0]]
     # A tile must be long in whichever direction memory runs.
-    heights = (1,) if x.order[-1] in group.frame.columns else (32, 16, 128) + (512,) * (group.frame.height >= 512 * target.processors)
+    heights = (
+        (1,)
+        if x.order[-1] in group.frame.columns
+        else (32, 16, 128) + (512,) * (group.frame.height >= 512 * target.processors)
+    )
     return [
         Tactic(f"{rows} rows", functools.partial(_calls, group, target, rows))
         for rows in dict.fromkeys(min(rows, power_of_two(group.frame.height)) for rows in heights)
@@ -31,7 +35,7 @@ def _calls(group: Group, target: Target, rows: int) -> list[Call]:
     tile = Tile(f"[{rows}, {columns}]", f"m < {code.number(frame.height)}", f"n < {frame.width}")
     fill = arithmetic.neutral(node.op_type, dtype)
     place = f"{code.pointer(x)} + ({tile.offset(frame, x.strides)} + {tile.zeros(frame)}), {tile.mask(frame)}"
-    element = loaded(f"tl.load({place}, {literal(fill, dtype)})", x)
+    element = code.loaded(f"tl.load({place}, {literal(fill, dtype)})", x)
     code.write(f"m = ({code.program_id()} * {rows} + tl.arange(0, {rows}))[:, None]")
     code.wait_for_operands()
     code.let_next_start()

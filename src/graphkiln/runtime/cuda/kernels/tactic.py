@@ -42,6 +42,8 @@ class Launch:
     kernel: Kernel
     grid: tuple[int, int]
     arguments: tuple[View | int, ...]
+    is_small: bool
+    """Whether its time is mostly that of starting and ending."""
 
 
 @dataclass(frozen=True)

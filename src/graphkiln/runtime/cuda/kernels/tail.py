@@ -12,9 +12,9 @@ from graphkiln.runtime.cuda.fusion.placing import VIEW_OPS
 from graphkiln.runtime.cuda.kernels import arithmetic
 from graphkiln.runtime.cuda.kernels.checks import report
 from graphkiln.runtime.cuda.kernels.code import Code
-from graphkiln.runtime.cuda.kernels.types import literal, loaded, stored
 from graphkiln.runtime.cuda.kernels.indexed import read_indexed
 from graphkiln.runtime.cuda.kernels.tiles import Tile
+from graphkiln.runtime.cuda.kernels.types import literal, stored
 from graphkiln.runtime.cuda.views import View
 
 _Stores = list[tuple[Value, View]]
@@ -37,7 +37,7 @@ class Tail:
         place = self._tile.place(self._code.pointer(view), frame, view.broadcast(frame.shape).strides)
         if place not in self._loaded:
             self._loaded[place] = self._code.let(f"tl.load({place})")
-        return loaded(self._loaded[place], view)
+        return self._code.loaded(self._loaded[place], view)
 
     def finish(self, first: str | None = None, columns: tuple[str, str] | None = None) -> None:
         """`first` holds the first node's result, if the kernel has computed it itself.
@@ -77,7 +77,8 @@ class Tail:
         whole, (last, *others) = operands(split)[0], reversed(list(split.outputs))
         address = self._address(last, parts[last])
         for value in others:
-            address = f"tl.where({self._tile.in_window(self._group.frames[value])}, {self._address(value, parts[value])}, {address})"
+            inside = self._tile.in_window(self._group.frames[value])
+            address = f"tl.where({inside}, {self._address(value, parts[value])}, {address})"
         result, mask = stored(self._names[whole], parts[last].dtype), self._tile.mask(self._group.frames[whole])
         self._code.write(f"tl.store({address}, {result}, {mask})")
         return [(value, view) for value, view in stores if parts.get(value) is not view]

@@ -3,11 +3,13 @@
 import ml_dtypes
 import numpy as np
 
-from graphkiln.runtime.cuda.views import View
-
 BFLOAT16, FLOAT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 
-_NARROW_FLOATS = {np.dtype(np.float16): ("float16", "fp16"), BFLOAT16: ("bfloat16", "bf16"), FLOAT8: ("float8e4nv", "fp8e4nv")}
+_NARROW_FLOATS = {
+    np.dtype(np.float16): ("float16", "fp16"),
+    BFLOAT16: ("bfloat16", "bf16"),
+    FLOAT8: ("float8e4nv", "fp8e4nv"),
+}
 
 
 def is_narrow_float(dtype: np.dtype) -> bool:
@@ -33,10 +35,6 @@ def widened(expression: str, dtype: np.dtype) -> str:
     if dtype == np.bool_:
         return f"({expression} != 0)"
     return f"{expression}.to(tl.float32)" if is_narrow_float(dtype) else expression
-
-
-def loaded(expression: str, view: View) -> str:
-    return widened(expression, view.dtype) if view.scale is None else f"({expression}.to(tl.float32) * {view.scale!r})"
 
 
 def stored(expression: str, dtype: np.dtype) -> str:

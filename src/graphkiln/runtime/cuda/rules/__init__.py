@@ -6,10 +6,10 @@ import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from graphkiln import rewrite
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.ir import Builder, groups
 from graphkiln.ir.replay import Known, copy_node, rebuild
-from graphkiln.ir.values import constant_of, new_constant, operands
+from graphkiln.ir.values import constant_of, new_constant, operands, shape_of
 from graphkiln.rewrite import layout
 from graphkiln.rewrite.driver import apply_rules
 from graphkiln.runtime.cuda.geometry import fixed_shape
@@ -43,7 +43,12 @@ def specialise(graph: Graph, known: Sequence[Known], target: Target) -> Graph:
 
 def _fold_all_but_copies(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
     op.may_grow = node.op_type not in ("ConstantOfShape", "DequantizeLinear", "Expand")
-    return copy_node(op, node, inputs)
+    try:
+        return copy_node(op, node, inputs)
+    except ModelError:
+        if any(0 in (shape_of(value) or ()) for value in inputs if value):  # ONNX's rules for these are too strict
+            raise EmptyTensorError from None
+        raise
 
 
 def _round_weights(graph: Graph) -> None:

@@ -47,22 +47,26 @@ def pool_after_projection(op: Builder, node: Node) -> Value | None:
 
 @rule("Conv")
 def widen_first_layer(op: Builder, node: Node) -> Value | None:
-    """Three channels cannot be loaded as vectors. So the pixels within a stride become one, padded to a whole vector."""
+    """Three channels cannot be loaded as vectors. So the pixels in a stride become one, padded to a whole vector."""
     (x, weights), window, result = operands(node), Window.of(node), fixed_shape(node.outputs[0])
     (_, channels, *sizes), vector = fixed_shape(x), _VECTOR_BYTES // dtype_of(x).itemsize
     if channels >= min(vector, 8) or channels != fixed_shape(weights)[1] or max(window.dilations) > 1:
         return None
-    if channels * math.prod(window.sizes) <= _LONGEST_UNALIGNED_SUM:
+    if channels * math.prod(window.sizes) <= _LONGEST_UNALIGNED_SUM or (array := constant_of(weights)) is None:
         return None
     step = window.strides[-1]
     wide = next(each for each in itertools.count(channels) if each * step % vector == 0)
     taps = ceil_div(window.sizes[-1], step)
     after = [*window.after[:-1], (result[-1] + taps - 1) * step - window.before[-1] - sizes[-1]]
-    source = _before_cast(op, x) or x
+    source, conversions = _before_conversions(op, x)
     picture = op.Pad(channels_last(op, source), [0, *window.before, 0, 0, *after, wide - channels])
-    picture = op.reshape(op.cast(picture, dtype_of(x)), [*fixed_shape(picture)[:-2], -1, wide * step])
-    filters = op.Pad(channels_last(op, weights), [0] * (2 * len(result) - 2) + [taps * step - window.sizes[-1], wide - channels])
-    filters = op.reshape(filters, [*fixed_shape(filters)[:-2], taps, wide * step])
+    for each in conversions:
+        types = [(dtype_of(each.outputs[0]), fixed_shape(picture))]
+        [picture] = op.emit(each.op_type, [picture, *each.inputs[1:]], attributes(each), types=types)
+    picture = op.reshape(picture, [*fixed_shape(picture)[:-2], -1, wide * step])
+    pads = [(0, 0)] * (len(result) - 2) + [(0, taps * step - window.sizes[-1]), (0, wide - channels)]
+    padded = np.pad(np.moveaxis(array, 1, -1), pads)
+    filters = op.constant(padded.reshape(*padded.shape[:-2], taps, wide * step))
     inputs, strides = [channels_first(op, picture), channels_first(op, filters)], [*window.strides[:-1], 1]
     return op.emit("Conv", inputs, {"strides": strides}, types=[(dtype_of(node.outputs[0]), result)])[0]
 
@@ -71,16 +75,25 @@ def widen_first_layer(op: Builder, node: Node) -> Value | None:
 def cast_first_layer_last(op: Builder, node: Node) -> Value | None:
     """Next to the convolution, a cast of its input needs no kernel."""
     x, weights = operands(node)
-    if made_by(x, "Cast") or fixed_shape(x)[1] >= 8 or not (source := _before_cast(op, x)):
+    if fixed_shape(x)[1] >= 8 or not (transpose := made_by(x, "Transpose")):
         return None
-    return op.Conv(op.cast(source, dtype_of(x)), weights, **attributes(node))
+    if not (cast := made_by(transpose.inputs[0], "Cast")) or not is_float(source := operands(cast)[0]):
+        return None
+    return op.Conv(op.cast(op.Transpose(source, **attributes(transpose)), dtype_of(x)), weights, **attributes(node))
 
 
-def _before_cast(op: Builder, x: Value) -> Value | None:
-    transpose = made_by(x, "Transpose")
-    if not (cast := made_by(transpose.inputs[0] if transpose else x, "Cast")) or not is_float(source := operands(cast)[0]):
-        return None
-    return op.Transpose(source, **attributes(transpose)) if transpose else source
+def _before_conversions(op: Builder, x: Value) -> tuple[Value, list[Node]]:
+    """The picture before its type was changed, and the nodes that change it. They keep zeros, so may follow a pad."""
+    transpose, conversions = made_by(x, "Transpose"), list[Node]()
+    x = operands(transpose)[0] if transpose else x
+    while (node := made_by(x, "Cast", "Mul", "QuantizeLinear")) and is_float(operands(node)[0]):
+        if not all(
+            (array := constant_of(each)) is not None and array.shape in ((), (1,)) and np.isfinite(array)
+            for each in node.inputs[1:]
+        ):
+            break
+        x, conversions = operands(node)[0], [node, *conversions]
+    return op.Transpose(x, **attributes(transpose)) if transpose else x, conversions
 
 
 @rule("Add")
@@ -97,7 +110,9 @@ def join_projections(op: Builder, node: Node) -> Value | None:
         if constant_of(weights) is None or fixed_shape(x)[1] != fixed_shape(weights)[1] or fixed_shape(x)[1] % 8:
             return None
         axes = list(range(2, len(shape)))
-        picked = op.Slice(x, [0] * len(axes), fixed_shape(x)[2:], axes, window.strides) if max(window.strides) > 1 else x
+        picked = (
+            op.Slice(x, [0] * len(axes), fixed_shape(x)[2:], axes, window.strides) if max(window.strides) > 1 else x
+        )
         pictures, kernels, biases = [*pictures, picked], [*kernels, weights], biases + bias
     inputs, types = [pictures[0], op.Concat(*kernels, axis=1), pictures[1]], [(dtype_of(node.outputs[0]), shape)]
     [total] = op.emit("JoinedConv", inputs, types=types, domain=DOMAIN)
@@ -108,7 +123,11 @@ def join_projections(op: Builder, node: Node) -> Value | None:
 def transposed_convolution(op: Builder, node: Node) -> Value:
     """A plain convolution with a set of filters for each position within a stride, whose results are interleaved."""
     attrs, (x, weights), bias = attributes(node), operands(node)[:2], optional_operand(node, 2)
-    (batch, channels, *sizes), rank, count = fixed_shape(node.outputs[0]), len(fixed_shape(x)) - 2, attrs.get("group", 1)
+    (batch, channels, *sizes), rank, count = (
+        fixed_shape(node.outputs[0]),
+        len(fixed_shape(x)) - 2,
+        attrs.get("group", 1),
+    )
     strides, dilations = (attrs.get(name) or [1] * rank for name in ("strides", "dilations"))
     crops, per_group = (attrs.get("pads") or [0] * rank)[:rank], channels // count
     for axis in range(rank):  # each axis of the kernel becomes two: its taps, reversed, and the position

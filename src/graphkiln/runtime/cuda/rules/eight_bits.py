@@ -40,7 +40,9 @@ def quantize_early(op: Builder, node: Node) -> Value | None:
 
     if source.op_type == "DequantizeLinear":
         return first if dtype_of(first) == dtype and np.array_equal(symmetric_scale(source), scale) else None  # type: ignore[arg-type]
-    if not only_use(x) or any(constant_of(each) is not None for each in (first, *others * (source.op_type == "Concat"))):
+    if not only_use(x) or any(
+        constant_of(each) is not None for each in (first, *others * (source.op_type == "Concat"))
+    ):
         return None
     if source.op_type == "Cast":
         return quantized(first) if is_narrow_float(dtype_of(first)) else None
@@ -60,8 +62,10 @@ def quantize(op: Builder, node: Node) -> Value | None:
     if (scale := symmetric_scale(node)) is not None:
         if not scale.ndim and scale == 1:
             return None
-        scaled = op.Mul(x, op.Reciprocal(_along_axis(op, node, 1)))
-        return op.QuantizeLinear(scaled, np.float32(1), np.zeros((), dtype))
+        factor = op.Reciprocal(_along_axis(op, node, 1))
+        # With an axis, it is loaded and not written into the source. Layers of one shape then share their kernels.
+        factor = op.reshape(factor, [1]) if fixed_shape(x) and not scale.ndim else factor
+        return op.QuantizeLinear(op.Mul(x, factor), np.float32(1), np.zeros((), dtype))
     levels = op.Div(x, _along_axis(op, node, 1))
     if is_floating(dtype):
         return op.QuantizeLinear(levels, np.float32(1), np.zeros((), dtype))

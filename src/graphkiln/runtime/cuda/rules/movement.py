@@ -64,7 +64,9 @@ def fill(op: Builder, node: Node) -> Value:
 @rule("Tile")
 def tile(op: Builder, node: Node) -> Value:
     x = operands(node)[0]
-    return _repeated(op, x, [(times, size) for times, size in zip(fixed_operand(node, 1) or [], fixed_shape(x), strict=True)], 0)
+    return _repeated(
+        op, x, [(times, size) for times, size in zip(fixed_operand(node, 1) or [], fixed_shape(x), strict=True)], 0
+    )
 
 
 def _repeated(op: Builder, x: Value, pairs: list[tuple[int, int]], copies: int) -> Value:
@@ -89,7 +91,10 @@ def resize(op: Builder, node: Node) -> Value:
             "half_pixel": (pixels + 0.5) * (np.float32(old) / np.float32(new)) - 0.5,
         }[attrs["coordinate_transformation_mode"]]
         if old != new:
-            low, high = (op.Gather(x, each(positions).clip(0, old - 1).astype(np.int32), axis=axis) for each in (np.floor, np.ceil))
+            low, high = (
+                op.Gather(x, each(positions).clip(0, old - 1).astype(np.int32), axis=axis)
+                for each in (np.floor, np.ceil)
+            )
             share = (positions % 1).astype(dtype_of(x)).reshape(-1, *[1] * (len(sizes) + 1 - axis))
             x = op.Add(low, op.Mul(op.Sub(high, low), share))
     return channels_first(op, x)

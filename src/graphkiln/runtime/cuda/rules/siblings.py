@@ -22,7 +22,11 @@ def merge_siblings(graph: Graph) -> None:
     for node in graph:
         if node.op_type in ("Conv", "MatMul") and (weights := constant_of(node.inputs[1])) is not None:
             is_plain = attributes(node).get("group", 1) == 1 if node.op_type == "Conv" else weights.ndim == 2
-            if is_plain and fixed_shape(node.outputs[0])[_axis(node)] % _WHOLE_VECTORS == 0:
+            if (
+                is_plain
+                and not _takes_a_residual_in_8_bits(node)
+                and fixed_shape(node.outputs[0])[_axis(node)] % _WHOLE_VECTORS == 0
+            ):
                 families[node.inputs[0], _form(node), weights.shape[2:], weights.dtype].append(node)
     op = Builder(graph, may_grow=True)
     for layers in families.values():
@@ -30,6 +34,19 @@ def merge_siblings(graph: Graph) -> None:
             op.before, op.origin = layers[0], origin(layers[0])
             _merge(op, layers)
     remove_unused(graph)
+
+
+def _takes_a_residual_in_8_bits(layer: Node) -> bool:
+    """Merged, it would come before the residual, and would have to store its float32 sums until then."""
+    value = layer.outputs[0]
+    while dtype_of(operands(layer)[1]).itemsize == 1 and only_use(value):
+        node = value.consumers()[0]
+        if node.op_type not in ("Add", "Mul"):
+            break
+        if all(constant_of(each) is None for each in operands(node)):
+            return True
+        value = node.outputs[0]
+    return False
 
 
 def _axis(layer: Node) -> int:
@@ -48,7 +65,9 @@ def _merge(op: Builder, layers: Sequence[Node]) -> None:
     shape[axis] = sum(widths)
     arrays = [np.asarray(constant_of(layer.inputs[1])) for layer in layers]
     weights = np.concatenate(arrays, axis=0 if first.op_type == "Conv" else 1)
-    [whole] = op.emit(first.op_type, [first.inputs[0], weights], attributes(first), types=[(dtype_of(parts[0]), tuple(shape))])
+    [whole] = op.emit(
+        first.op_type, [first.inputs[0], weights], attributes(first), types=[(dtype_of(parts[0]), tuple(shape))]
+    )
     # As long as they go on alike, as with a bias and an activation, they go on as one.
     while True:
         nodes = [part.consumers()[0] if only_use(part) else None for part in parts]
@@ -92,7 +111,9 @@ def _joined(op: Builder, nodes: list[Node], parts: list[Value], whole: Value, ax
     if len({(_form(node), node.inputs.index(part)) for node, part in zip(nodes, parts, strict=True)}) > 1:
         return None
     if first.op_type == "Reshape" and axis == -1:
-        keeps_columns = all(shape == (*shapes[0][:-1], fixed_shape(part)[-1]) for shape, part in zip(shapes, parts, strict=True))
+        keeps_columns = all(
+            shape == (*shapes[0][:-1], fixed_shape(part)[-1]) for shape, part in zip(shapes, parts, strict=True)
+        )
         return op.reshape(whole, [*shapes[0][:-1], -1]) if keeps_columns else None
     if first.op_type not in ELEMENTWISE - {"Identity"} or shapes != list(map(fixed_shape, parts)):
         return None

@@ -55,7 +55,9 @@ def attention(op: Builder, node: Node) -> Value | None:
     return op.reshape(result, list(fixed_shape(node.outputs[0])))
 
 
-def _paths_to(x: Value, op_type: str, through: tuple[str, ...], steps: int = _MOST_STEPS) -> Iterator[tuple[_Path, Node]]:
+def _paths_to(
+    x: Value, op_type: str, through: tuple[str, ...], steps: int = _MOST_STEPS
+) -> Iterator[tuple[_Path, Node]]:
     node = x.producer()
     if not node or not only_use(x) or not steps or not is_floating(dtype_of(x)):
         return
@@ -89,7 +91,9 @@ def gelu(op: Builder, node: Node) -> Value | None:
             if _scalar(one) == 1 and (function := made_by(curve, "Erf", "Tanh")):
                 found = _polynomial(operands(function)[0], x)
                 wanted = {1: 0.5**0.5} if function.op_type == "Erf" else {1: 0.7978845608, 3: 0.0356774081}
-                if found.keys() == wanted.keys() and all(math.isclose(found[k], wanted[k], rel_tol=1e-6) for k in found):
+                if found.keys() == wanted.keys() and all(
+                    math.isclose(found[k], wanted[k], rel_tol=1e-6) for k in found
+                ):
                     return op.Gelu(x, approximate="none" if function.op_type == "Erf" else "tanh")
     return None
 
