@@ -62,8 +62,12 @@ def ratio(first, second):
 
 def beside(options, _):
     for model in options.models:
-        ours, theirs = best_of(options.rounds, [model], [model, options.openvino, OPENVINO])
-        print(f"{model}: graphkiln {ours}, OpenVINO {theirs}, ratio {ratio(ours, theirs)}", flush=True)
+        try:
+            ours, theirs = best_of(options.rounds, [model], [model, options.openvino, OPENVINO])
+        except RuntimeError:
+            print(f"{model}: graphkiln {measure(model)}, and OpenVINO fails", flush=True)
+        else:
+            print(f"{model}: graphkiln {ours}, OpenVINO {theirs}, ratio {ratio(ours, theirs)}", flush=True)
 
 
 def growth(options, folder):

@@ -1,5 +1,6 @@
 """A model is found from wherever a user points, and anything else is named for what it is."""
 
+import gc
 import os
 import shutil
 
@@ -135,6 +136,14 @@ def test_a_missing_file_and_an_empty_folder(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(ModelError, match=r"has no saved_model\.pb, graph or checkpoint\. It holds 'notes\.txt'"):
         graphkiln.load(tmp_path)
+
+
+def test_loading_leaves_the_collector_as_it_was(tmp_path):
+    before = gc.get_threshold()
+    graphkiln.load(GRAPH_DEF, device="cpu")
+    with pytest.raises(ModelError):
+        graphkiln.load(tmp_path)
+    assert gc.get_threshold() == before
 
 
 def test_a_pipe_is_not_waited_on(tmp_path):
