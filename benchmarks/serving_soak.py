@@ -138,7 +138,7 @@ def write_version(repository, version):
 
 def megabytes(server):
     process = psutil.Process(server.process.pid)
-    return sum(each.memory_full_info().pss for each in [process, *process.children()]) / 1e6
+    return sum(each.memory_info().rss for each in [process, *process.children()]) / 1e6
 
 
 def swap(server, repository, version):

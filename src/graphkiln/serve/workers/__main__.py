@@ -7,9 +7,16 @@ import sys
 from typing import Any
 
 from graphkiln.serve import process
+from graphkiln.serve.core.catalog import Servable
 from graphkiln.serve.listeners import Listeners
 from graphkiln.serve.settings import Settings
 from graphkiln.serve.workers.channel import Channel, Remote
+
+
+class _WorkerListeners(Listeners):
+    async def rehearse(self, servable: Servable) -> None:
+        await super().rehearse(servable)
+        process.tidy_memory()  # as the core does for each new version
 
 
 class _Unconfigured:
@@ -19,7 +26,7 @@ class _Unconfigured:
     async def configure(self, settings: Settings) -> None:
         process.start_logging(settings)
         core: Any = Remote(self._channel)
-        self._channel.target = Listeners(settings, core)
+        self._channel.target = _WorkerListeners(settings, core)
         process.tidy_memory()
 
 
