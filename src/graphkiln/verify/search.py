@@ -19,8 +19,6 @@ from graphkiln.samples import Arrays
 from graphkiln.verify.measures import Errors
 from graphkiln.verify.progress import shown
 
-_ONE_BY_ONE = 4  # layers; after these, steps grow and are then halved
-
 
 class Search:
     def __init__(self, model: Model, calls: Sequence[Arrays], calibration: Calibration | None = None) -> None:
@@ -45,14 +43,14 @@ class Search:
         alone = {name: _excepting(scheme, [other for other in layers if other != name]) for name in layers}
         errors = {name: self._error(alone[name]) for name in shown(layers, "Ranking layers", len(layers))}
         ranked = sorted(layers, key=lambda name: -errors[name])
-        most, failing, count = len(ranked) // 2, 0, 1
+        most, count = len(ranked) // 2, 1
         while not passes(_excepting(scheme, ranked[:count])):
             if count == most:
                 return None
-            failing, count = count, min(count + 1 if count < _ONE_BY_ONE else count * 3 // 2, most)
-        while count - failing > 1:
-            middle = (failing + count) // 2
-            failing, count = (failing, middle) if passes(_excepting(scheme, ranked[:middle])) else (middle, count)
+            count = min(max(count + 1, count * 3 // 2), most)
+        # The first plan that passes only just does, and tends to fail on other samples.
+        safer = min(count * 3 // 2, most)
+        count = safer if safer > count and passes(_excepting(scheme, ranked[:safer])) else count
         return _excepting(scheme, ranked[:count])
 
     def _applied(self, scheme: Scheme, graph: Graph) -> Graph:

@@ -126,7 +126,7 @@ def probed_batches(subject: Subject, spans: Sequence[Span]) -> Iterator[Batch]:
     for number, shapes in enumerate(itertools.islice(subject.runnable_shapes(), 2)):
         first = probe(subject.model, shapes, spans[0], 0)
         rows = row_inputs(subject.specs, first) if subject.has_rows(first) else []
-        sizes = batch_sizes(subject)[: 1 if number else None] if rows else [1] * (1 if number else len(spans))
+        sizes = batch_sizes(subject)[: 1 if number else None] if rows else [1] * (1 if number else 3)
         for size, span in zip(sizes, itertools.cycle(spans)):
             calls = [probe(subject.model, shapes, each, next(seeds)) for each in ([span, *spans] * size)[:size]]
             yield Batch(calls[0] | {name: np.concatenate([call[name] for call in calls]) for name in rows}, range(size))
