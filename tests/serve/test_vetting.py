@@ -24,7 +24,8 @@ def vetted(path, precision="auto", **settings):
 def test_a_broken_model_is_refused_in_its_status_and_a_doubtful_one_is_logged(tmp_path):
     for name, function in BROKEN.items():
         models.write_graph(tmp_path, name, PAIRS, function)
-    models.write_graph(tmp_path, "noisy", PAIRS, lambda tf, x: {"y": tf.nn.dropout(x, rate=0.5)})
+    wide = {"x": ("float32", [None, 64])}  # so that some element is sure to be dropped
+    models.write_graph(tmp_path, "noisy", wide, lambda tf, x: {"y": tf.nn.dropout(x, rate=0.5)})
     with Server("--model-repository", tmp_path, "--device=cpu", "--exit-on-error=false") as server:
         index = {row["name"]: row for row in server.post("/v2/repository/index")[1]}
         assert [index[name]["state"] for name in ("deaf", "nan", "noisy")] == ["UNAVAILABLE", "UNAVAILABLE", "READY"]
