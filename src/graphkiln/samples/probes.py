@@ -123,7 +123,8 @@ def may_never_end(model: Model) -> bool:
 def _is_open_ended(node: Node, data: set[Value]) -> bool:
     for body in bodies(node).values():
         sources = {inner for outer, inner in zip(operands(node)[1:], body.inputs, strict=True) if outer in data}
-        carried = list(zip(body.inputs, body.outputs[1:], strict=False))[: carried_count(node)] * (node.op_type == LOOP)
+        count = carried_count(node) if node.op_type == LOOP else 0
+        carried = list(zip(body.inputs, body.outputs[1:], strict=False))[:count]
         within = downstream(body, sources)
         while later := {start for start, end in carried if end in within} - within:
             within = downstream(body, within | later)
