@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from graphkiln.cli import bench, build, check, inspect, run, serve
+from graphkiln.cli import bench, build, check, convert, export, inspect, run, serve
 from graphkiln.errors import GraphkilnError, VerificationError
 
 UNUSABLE_INPUT = 2
@@ -22,6 +22,8 @@ app.command()(check.check)
 app.command()(build.build)
 app.command()(run.run)
 app.command()(bench.bench)
+app.command()(export.export)
+app.command()(convert.convert)
 app.command(cls=serve.ServeCommand)(serve.serve)
 
 

@@ -1,0 +1,35 @@
+"""Where an export goes. It appears there whole and verified, or not at all."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphkiln.errors import InputError
+from graphkiln.formats.locate import model_files
+
+
+def check_destination(output: Path, source: Path, *, is_folder: bool) -> None:
+    if not output.parent.is_dir():
+        raise InputError(f"Cannot write {output}: there is no folder {output.parent}.")
+    if not output.exists():
+        return
+    if is_folder and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"Cannot write the folder {output}: something is already there. Remove it, or choose another.")
+    if not is_folder and output.is_dir():
+        raise InputError(f"Cannot write {output}: it is a folder.")
+    if any(map(output.samefile, model_files(source))):
+        raise InputError(f"Writing {output} would destroy the model. Choose another name.")
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """A path to write a file or a folder at. At the end it becomes `output`, and what lies beside it moves too."""
+    output = output.resolve()
+    try:
+        with tempfile.TemporaryDirectory(".partial", ".", output.parent) as folder:
+            yield Path(folder, output.name)
+            for path in sorted(Path(folder).iterdir(), key=lambda each: each.name == output.name):
+                path.replace(output.with_name(path.name))
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror or error}.") from None

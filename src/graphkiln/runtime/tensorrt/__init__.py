@@ -1,0 +1,1 @@
+"""TensorRT: plans for exports, and a back end that runs segments in them."""
