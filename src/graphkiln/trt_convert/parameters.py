@@ -40,8 +40,7 @@ class TrtConversionParams(NamedTuple):
 
 DEFAULT_TRT_CONVERSION_PARAMS = TrtConversionParams()
 
-# TensorRT's FP32 multiplies in TF32 where the card has it, and so does "auto" with no samples.
-_PRECISIONS = {"FP32": "auto", "FP16": "fp16", "INT8": "int8"}
+_PRECISIONS = (TrtPrecisionMode.FP32, TrtPrecisionMode.FP16, TrtPrecisionMode.INT8)
 _ANY_SHAPE = "an engine takes every shape that its model does"
 _NO_GRAPPLER = "TensorFlow does not optimise or run the graph"
 _OBSOLETE = {
@@ -66,7 +65,7 @@ def precision_for(params: TrtConversionParams) -> str:
     mode = (mode.decode() if isinstance(mode, bytes) else str(mode)).upper()
     if mode not in _PRECISIONS:
         raise UsageError(f"Unknown precision_mode {params.precision_mode!r}. Choose from {listing(_PRECISIONS)}.")
-    return _PRECISIONS[mode]
+    return mode.lower()
 
 
 def notice(**given: Any) -> None:
