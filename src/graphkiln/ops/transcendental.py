@@ -119,4 +119,4 @@ def _erfc_correction() -> list[float]:
         return np.log(np.vectorize(math.erfc)(x) / t) + x * x
 
     fitted = np.polynomial.Chebyshev.interpolate(exact, 9, domain=[0.16, 1])
-    return fitted.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return fitted.convert(kind=np.polynomial.Polynomial).coef.astype(np.float64).tolist()

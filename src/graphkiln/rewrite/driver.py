@@ -42,7 +42,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], *, may_grow: bool = False) 
             continue
         op.before, op.origin = node, origin(node)
         for replace in by_op[node.op_type]:
-            op.written = written = []
+            op.written = written = list[Node]()
             if (results := replace(op, node)) is not None:
                 for value in (value for each in written for value in each.outputs):
                     value.meta[RESULT_OF] = result_of(node.outputs[0])

@@ -26,7 +26,7 @@ def lend(graph: Graph, proto: onnx.GraphProto, weights: dict[str, np.ndarray]) -
     lent = []
     for tensor in [tensor for tensor in proto.initializer if tensor.name in weights]:
         if all(weights[tensor.name].nbytes >= SMALLEST_LENT.get(op, np.inf) for op in readers[tensor.name]):
-            lent.append(np.require(weights.pop(tensor.name), requirements="CA"))
+            lent.append(np.require(weights.pop(tensor.name), requirements=["C", "A"]))
             proto.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
             proto.initializer.remove(tensor)
     return lent

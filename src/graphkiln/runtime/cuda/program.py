@@ -58,9 +58,8 @@ def _copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     if count < 2 or not source.flags.c_contiguous:
         target[...] = source
         return target
-    step, flat = -(-source.size // count), (target.reshape(-1), source.reshape(-1))
-    first, *others = ([each[start : start + step] for each in flat] for start in range(0, source.size, step))
-    jobs = [_COPIERS.submit(np.copyto, *pair) for pair in others]
-    np.copyto(*first)
+    first, *others = zip(*(np.array_split(each.reshape(-1), count) for each in (target, source)), strict=True)
+    jobs = [_COPIERS.submit(np.copyto, to, part) for to, part in others]
+    np.copyto(first[0], first[1])
     wait(jobs)
     return target

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx_ir import Graph
@@ -132,5 +133,5 @@ class CudaRunner:
         return CpuRunner(self.graph)
 
 
-def _key(known: Sequence[Known]) -> Hashable:
+def _key(known: Sequence[Any]) -> Hashable:
     return tuple((each.shape, each.tobytes()) if isinstance(each, np.ndarray) else each for each in known)

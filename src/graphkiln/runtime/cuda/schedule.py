@@ -60,7 +60,7 @@ class Schedule:
             return Placed(view, arena, self.offsets[self._scratch[group] if view.buffer is SCRATCH else view.buffer])
 
         steps: list[Step] = []
-        ends, last_library = [], []
+        ends, last_library = list[int](), list[int]()
         for group, tactic in enumerate(tactics):
             after = [ends[earlier] for earlier in self._after[group]]
             for call in tactic.calls:

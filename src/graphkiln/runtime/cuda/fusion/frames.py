@@ -21,7 +21,8 @@ class Frame:
 
     @classmethod
     def of(cls, shape: Sequence[int], rows: Iterable[int], columns: Iterable[int]) -> Self:
-        return cls(tuple(shape), *(tuple(axis for axis in axes if shape[axis] > 1) for axes in (rows, columns)))
+        down, across = (tuple(axis for axis in axes if shape[axis] > 1) for axes in (rows, columns))
+        return cls(tuple(shape), down, across)
 
     @classmethod
     def along(cls, shape: Sequence[int], order: Sequence[int]) -> Self:

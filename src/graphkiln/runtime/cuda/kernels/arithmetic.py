@@ -49,7 +49,7 @@ _TEMPLATES = {
     "Where": "tl.where({0}, {1}, {2})",
 }
 
-DEFAULTS = {
+DEFAULTS: dict[str, dict[str, float]] = {
     "Elu": {"alpha": 1.0},
     "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
     "IsInf": {"detect_negative": 1, "detect_positive": 1},

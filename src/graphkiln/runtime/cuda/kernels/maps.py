@@ -48,7 +48,7 @@ def flat_launch(group: Group, target: Target, size: int, first: View | None = No
         n = i % {width}
     """)
     tail = _begin(code, group, Tile(f"[{size}]", "inside", is_flat=True))
-    tail.finish(first and tail.load(first, group.frame))
+    tail.finish(tail.load(first, group.frame) if first else None)
     return code.launch("map", (ceil_div(total, size), 1), warps=4)
 
 

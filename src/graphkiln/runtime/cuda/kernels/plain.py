@@ -65,9 +65,7 @@ def _calls(group: Group, target: Target) -> list[Call]:
     def run(*tensors: Any) -> None:
         values = {value: read(tensors) for value, read in loads.items()}
         for node in nodes:
-            inputs = (
-                [read(tensors) for read in indexed[node]] if node in indexed else list(map(values.get, node.inputs))
-            )
+            inputs = [read(tensors) for read in indexed.get(node, ())] or [v and values.get(v) for v in node.inputs]
             context = Context(node, target.tf32, tensors[faults[node]] if node in faults else None)
             results = zip(node.outputs, evaluate(context, inputs), strict=True)
             values |= {value: result.to(torch_type(dtype_of(value))) for value, result in results}

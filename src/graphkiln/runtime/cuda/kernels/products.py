@@ -141,7 +141,7 @@ class _Product:
             code.write(f"""
                 left = tl.load({left}, {left_mask}, 0.0)
                 right = tl.load({code.pointer(self.right)} + ({right}){f", {right_mask}, 0.0" * (right_mask != "None")})
-                total = {dot(*factors, "total", dtype, code.target)}
+                total = {dot(next(factors), next(factors), "total", dtype, code.target)}
             """)
 
     def _prefetch_weights(self) -> None:

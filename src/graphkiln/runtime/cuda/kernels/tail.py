@@ -98,7 +98,7 @@ class Tail:
             fill = literal(arithmetic.neutral(node.op_type, dtype), dtype)
             row = code.let(f"tl.where(m * 0 + n < {source.width}, {self._operand(x, source)}, {fill})")
             return code.let(arithmetic.across_columns(node.op_type, row, dtype, source.width))
-        names = [value and self._operand(value, frame) for value in node.inputs]
+        names = [self._operand(value, frame) if value else None for value in node.inputs]
         if node in self._group.checks:
             report(code, self._tile, self._group, node, f"{names[1]} == 0")
         return code.let(arithmetic.expression(node, names, ends_narrow=node.outputs[0] not in self._precise))

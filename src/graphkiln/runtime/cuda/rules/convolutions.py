@@ -102,7 +102,7 @@ def join_projections(op: Builder, node: Node) -> Value | None:
     shape, convs = fixed_shape(node.outputs[0]), [made_by(value, "Conv") for value in node.inputs if only_use(value)]
     if math.prod(shape) < FEWEST_WORTH_JOINING or len(set(convs) - {None}) < 2:
         return None
-    pictures, kernels, biases = [], [], []
+    pictures, kernels, biases = list[Value](), list[Value](), list[Value]()
     for conv in filter(None, convs):
         (x, weights, *bias), window = operands(conv), Window.of(conv)
         if fixed_shape(conv.outputs[0]) != shape or max(window.sizes) > 1 or any(window.before + window.after):
@@ -110,10 +110,9 @@ def join_projections(op: Builder, node: Node) -> Value | None:
         if constant_of(weights) is None or fixed_shape(x)[1] != fixed_shape(weights)[1] or fixed_shape(x)[1] % 8:
             return None
         axes = list(range(2, len(shape)))
-        picked = (
-            op.Slice(x, [0] * len(axes), fixed_shape(x)[2:], axes, window.strides) if max(window.strides) > 1 else x
-        )
-        pictures, kernels, biases = [*pictures, picked], [*kernels, weights], biases + bias
+        if max(window.strides) > 1:
+            x = op.Slice(x, [0] * len(axes), fixed_shape(x)[2:], axes, window.strides)
+        pictures, kernels, biases = [*pictures, x], [*kernels, weights], biases + bias
     inputs, types = [pictures[0], op.Concat(*kernels, axis=1), pictures[1]], [(dtype_of(node.outputs[0]), shape)]
     [total] = op.emit("JoinedConv", inputs, types=types, domain=DOMAIN)
     return with_bias(op, total, functools.reduce(op.Add, biases) if biases else None)

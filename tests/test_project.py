@@ -1,0 +1,58 @@
+"""The manual's promises, and the shape of the code."""
+
+import ast
+import json
+import re
+import runpy
+
+import pytest
+
+from tests.serve.launch import Server
+from tests.support.paths import EXAMPLES, ROOT
+
+README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", EXAMPLES / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STAGES = (
+    "errors writing signature formats tfgraph ir ops rewrite precision runtime samples verify engine serve export "
+    "trt_convert cli __init__"
+).split()
+
+
+def test_the_readmes_request_gets_its_answer():
+    [repository] = re.findall(r"graphkiln serve --model-repository (\S+)", README)
+    [(request, path, shown)] = re.findall(r"\$ curl -d @(\S+) localhost:8000(\S+)\n(.*)", README)
+    with Server("--model-repository", ROOT / repository, "--device=cpu") as server:
+        assert server.post(path, (ROOT / request).read_bytes()) == (200, json.loads(shown))
+
+
+def test_ci_runs_the_readmes_test_command():
+    [command] = re.findall(r".*bin/pytest.*", README)
+    assert set(command.split(" && ")) <= set((ROOT / ".ci" / "run").read_text().splitlines())
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[0]
+    (tmp_path / "example.py").write_text(code)
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    assert runpy.run_path("example.py")["answers"]["probabilities"].sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], name
+
+
+def test_imports_follow_the_pipeline():
+    package = ROOT / "src" / "graphkiln"
+    for path in package.rglob("*.py"):
+        stage = STAGES.index(path.relative_to(package).parts[0].removesuffix(".py"))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("graphkiln"):
+                used = {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names} & set(STAGES)
+                assert all(STAGES.index(each) <= stage for each in used), f"{path} imports {node.module}"
