@@ -13,12 +13,14 @@ class Net:
     """Subclasses supply the ops. Pictures are channels-last, and convolutions are padded as in torchvision."""
 
     def __init__(self, weights=None):
-        self.drawn, self._given, self._random = [], weights, np.random.default_rng(0)
+        """`weights` gives those that an earlier pass has drawn, in their order."""
+        self.drawn, self._given = [], weights
 
     def weight(self, *shape, scale):
         if self._given is not None:
             return next(self._given)
-        self.drawn.append(self.constant(self._random.standard_normal(shape, np.float32) * np.float32(scale)))
+        random = np.random.default_rng(len(self.drawn))
+        self.drawn.append(self.constant(random.standard_normal(shape, np.float32) * np.float32(scale)))
         return self.drawn[-1]
 
     def conv(self, x, filters, size=1, stride=1, padded=True, activation="relu", gain=2.0):
