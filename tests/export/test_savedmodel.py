@@ -73,6 +73,15 @@ def test_functions_loops_variables_and_a_vocabulary(tmp_path):
     )
 
 
+def test_a_model_that_tf_trt_converted(tmp_path):
+    from tests.tfgraph.test_tensorrt import ANSWERS, X, write_graph
+
+    export(write_graph(tmp_path, segment_func=lambda name: {"func": {"name": name}}), tmp_path / "out", "savedmodel")
+    got = served(tmp_path / "out", x=X)
+    for name, want in zip(sorted(got), ANSWERS.values(), strict=True):
+        np.testing.assert_allclose(got[name], want, 1e-5, 1e-6)
+
+
 def test_an_engine_has_no_graph_to_give(tmp_path):
     graphkiln.load(GRAPH_DEF, device="cpu").save(tmp_path / "m.engine")
     with pytest.raises(graphkiln.InputError, match="holds no TensorFlow graph"):

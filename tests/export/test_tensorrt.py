@@ -71,7 +71,7 @@ def test_the_profile_spans_the_samples(tmp_path, given_to_builder):
 def test_the_dialect_keeps_the_answers(tmp_path, function, make, precision):
     model, _ = models.written(tmp_path, function, [make(1)])
     engine = graphkiln.build(**model, device="cpu", target="cuda", precision=precision, samples=make(16))
-    graph = in_dialect(engine.model.graph, has_float_products=False)
+    graph = in_dialect(engine.model.graph, "7.5")
     assert nets.relative_error(Executor(graph, None)([make(3)])[0], engine.run({"x0": make(3)})["y0"]) < 1e-5
 
 
@@ -109,6 +109,7 @@ def test_a_plan_that_cannot_run_here_is_not_called_verified(tmp_path, capsys):
     command = ["export", str(path), "--format=tensorrt", "-o", str(tmp_path / "m.plan"), "--shape=image=1..4x8x8x3"]
     status, out, _ = run_command(capsys, *command)
     assert status == 0 and "NOT VERIFIED in TensorRT" in out
+    assert "does give the engine's answers on the CPU" in out
     assert out.split()[-len(command) - 2 :] == ["graphkiln", *command, "--verify"]
     status, _, err = run_command(capsys, *command, "--verify")
     assert status == 2 and "No NVIDIA GPU" in err
@@ -127,7 +128,9 @@ def test_refusals_name_tensorflows_node(tmp_path):
     rows = nets.rows(4, 4)
     assert "refuses node 'positive'" in refusal(lambda x: tf.where(x > 0, name="positive"), rows)
     square = lambda x: tf.matmul(x, x, transpose_b=True, name="gram")  # noqa: E731
-    assert "cannot build node 'gram'" in refusal(square, rows.reshape(4, 2, 2), compute_capability="7.5")
+    assert "cannot build node 'gram'" in refusal(
+        square, nets.rows(4, 1024).reshape(4, 32, 32), compute_capability="7.5"
+    )
     assert "'7.5'" in refusal(tf.tanh, rows, compute_capability="6.1")
 
 

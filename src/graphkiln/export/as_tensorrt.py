@@ -5,9 +5,10 @@ from pathlib import Path
 
 from graphkiln.errors import DeviceError, InputError
 from graphkiln.export.proof import Proof
+from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.tensorrt import library
 from graphkiln.runtime.tensorrt.compiler import Profile, compile_plan
-from graphkiln.runtime.tensorrt.dialect import caveats
+from graphkiln.runtime.tensorrt.dialect import caveats, in_dialect
 from graphkiln.runtime.tensorrt.execution import LoadedPlan
 from graphkiln.signature import ShapeRange
 
@@ -21,7 +22,12 @@ def write(proof: Proof, path: Path, profile: Mapping[str, ShapeRange], capabilit
     try:
         return lines + verify(proof, path)
     except DeviceError as error:
-        return [*lines, f"NOT VERIFIED in TensorRT. {error}"]
+        lines.append(f"NOT VERIFIED in TensorRT. {error}")
+    # What can still be ruled out is a fault in the way that the graph was written for TensorRT.
+    on_cpu = Executor(in_dialect(proof.model.graph, capability), None)
+    if failure := proof.failure("the form that TensorRT is given", on_cpu):
+        return lines + proof.failed(failure)
+    return [*lines, "The graph that TensorRT was given does give the engine's answers on the CPU."]
 
 
 def verify(proof: Proof, path: Path) -> list[str]:

@@ -46,11 +46,8 @@ class Exported:
     notes: list[str]
     """How the export compared with that engine, and what its user should know."""
     is_plan: bool
-
-    @property
-    def is_verified(self) -> bool:
-        """Whether it gave the engine's answers in the runtime that it is for."""
-        return any(note.startswith("Verified in") for note in self.notes)
+    is_verified: bool
+    """Whether it gave the engine's answers in the runtime that it is for."""
 
 
 def export(
@@ -87,7 +84,7 @@ def export(
     name = "model.plan" if is_plan else "model.onnx"
     if verify_only:
         notes += as_tensorrt.verify(proof, output / "1" / name if format == "triton" else output)
-        return Exported(model.signature, engine.report, notes, is_plan)
+        return Exported(model.signature, engine.report, notes, is_plan, proof.has_passed)
 
     ranges = as_tensorrt.profile_for(proof, engine.ranges) if is_plan else engine.ranges
     with staged(output) as place:
@@ -103,7 +100,7 @@ def export(
             notes += as_tensorrt.write(proof, place, ranges, compute_capability)
         else:
             notes += as_onnx.write(proof, place, for_gpu=options.get("target") == "cuda" or _is_for_gpu(model))
-    return Exported(model.signature, engine.report, notes, is_plan)
+    return Exported(model.signature, engine.report, notes, is_plan, proof.has_passed)
 
 
 def _check_request(path: Path, format: str, options: Mapping[str, Any], *, is_plan: bool, largest_part: bool) -> None:

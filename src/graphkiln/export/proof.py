@@ -9,7 +9,7 @@ from graphkiln.samples import Arrays, Batch
 from graphkiln.verify import Thresholds
 from graphkiln.verify.reference import Reference
 from graphkiln.verify.subject import Subject
-from graphkiln.verify.trials import Trials
+from graphkiln.verify.trials import Trials, Verdict
 
 
 class Proof:
@@ -25,22 +25,35 @@ class Proof:
     ) -> None:
         self.model, self.precision, self._force = model, precision, force
         self.trials = Trials(Reference(Subject(model, {}), "the engine"), batches, thresholds, on_probes=on_probes)
+        self.has_passed = False
+        self._basis = counted(range(self.trials.count), "probe" if on_probes else "sample")
 
     def __call__(self, runtime: str, run: Runner) -> list[str]:
         """Lines for the user. Raises `VerificationError` where the answers differ."""
-        verdict = self.trials.judge(_Foreign(self.model, run), self.precision, runtime)
-        basis = counted(range(self.trials.count), "probe" if self.trials.on_probes else "sample")
-        if not verdict.measures:
-            return self.failed(f"Nothing could be compared in {runtime}, on {basis}. Give --samples.")
-        if verdict.failures:
-            failures = "; ".join(map(str, verdict.failures))
-            return self.failed(f"In {runtime}, the export does not give the engine's answers on {basis}: {failures}.")
-        return [f"Verified in {runtime} against the engine, on {basis}:", *(f"  {each}" for each in verdict.measures)]
+        verdict = self._verdict(runtime, run)
+        if failure := self._failure(runtime, verdict):
+            return self.failed(failure)
+        self.has_passed = True
+        title = f"Verified in {runtime} against the engine, on {self._basis}:"
+        return [title, *(f"  {each}" for each in verdict.measures)]
+
+    def failure(self, runtime: str, run: Runner) -> str:
+        """For a stand-in, whose success proves nothing of the export."""
+        return self._failure(runtime, self._verdict(runtime, run))
 
     def failed(self, reason: str) -> list[str]:
         if not self._force:
             raise VerificationError(f"{reason}\nNothing was written. To write it all the same, use --force.")
         return [f"NOT VERIFIED. {reason}"]
+
+    def _verdict(self, runtime: str, run: Runner) -> Verdict:
+        return self.trials.judge(_Foreign(self.model, run), self.precision, runtime)
+
+    def _failure(self, runtime: str, verdict: Verdict) -> str:
+        if not verdict.measures:
+            return f"Nothing could be compared in {runtime}, on {self._basis}. Give --samples."
+        failures = "; ".join(map(str, verdict.failures))
+        return failures and f"In {runtime}, the export does not give the engine's answers on {self._basis}: {failures}."
 
 
 class _Foreign(Subject):

@@ -21,7 +21,6 @@ from graphkiln.runtime.tensorrt.dialect import in_dialect
 from graphkiln.signature import ShapeRange
 
 _MOST_REFUSALS = 5
-_TURING = "7.5"
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def has_operator(op_type: str) -> bool:
 def parsed(model: Model, capability: str | None = None) -> Iterator[tuple[Any, Any]]:
     """A builder, and the model as its network."""
     builder, network, parser = _start()  # the parser owns the weights until the plan is built
-    graph = in_dialect(model.graph, has_float_products=capability != _TURING)
+    graph = in_dialect(model.graph, capability)
     with tempfile.TemporaryDirectory() as folder:
         write_onnx(replace(model, graph=graph), path := Path(folder, "model.onnx"))
         if not parser.parse_from_file(str(path)):

@@ -21,21 +21,22 @@ MOST_CANDIDATES = 5000
 Rule = Callable[..., Value | Sequence[Value] | None]
 """Takes a builder, the node and its inputs. Writes what replaces the node, or returns None to keep it."""
 
+_TURING = "7.5"
 _FAULTS = {fault.index for fault in Fault}
 
 
-def in_dialect(graph: Graph, *, has_float_products: bool = True) -> Graph:
+def in_dialect(graph: Graph, capability: str | None = None) -> Graph:
     """On Turing cards, TensorRT-RTX has no float32 matrix product, but it has the convolution."""
     suppressions = combined_in(graph)
 
     def visit(op: Builder, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
         if bodies(node):
-            return copy_with_bodies(op, node, inputs, partial(in_dialect, has_float_products=has_float_products))
+            return copy_with_bodies(op, node, inputs, partial(in_dialect, capability=capability))
         given = list(filter(None, inputs))
         results: Value | Sequence[Value] | None = None
         if origin(node) in suppressions:
             results = suppressions[origin(node)].replacement(op, node, given)
-        elif node.op_type == "MatMul" and not has_float_products:
+        elif node.op_type == "MatMul" and capability == _TURING:
             results = _as_convolution(op, *given)
         elif node.op_type in _RULES:
             results = _RULES[node.op_type](op, node, *inputs)
