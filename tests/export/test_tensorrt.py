@@ -127,10 +127,8 @@ def test_refusals_name_tensorflows_node(tmp_path):
 
     rows = nets.rows(4, 4)
     assert "refuses node 'positive'" in refusal(lambda x: tf.where(x > 0, name="positive"), rows)
-    square = lambda x: tf.matmul(x, x, transpose_b=True, name="gram")  # noqa: E731
-    assert "cannot build node 'gram'" in refusal(
-        square, nets.rows(4, 1024).reshape(4, 32, 32), compute_capability="7.5"
-    )
+    matrices, turing = nets.rows(4, 1024).reshape(4, 32, 32), {"precision": "fp32", "compute_capability": "7.5"}
+    assert "cannot build node 'square'" in refusal(lambda x: tf.matmul(x, x, name="square"), matrices, **turing)
     assert "'7.5'" in refusal(tf.tanh, rows, compute_capability="6.1")
 
 
