@@ -65,7 +65,8 @@ def _infer(form: bytes, inputs: tuple[_Operand | None, ...]) -> Sequence[TypeAnd
         if operand is not None:
             element, shape, content = operand
             types[name] = onnx.helper.make_tensor_type_proto(element, shape)
-            if content is not None:
+            # Newer rules refuse a TopK of none, which TensorFlow and ONNX Runtime take.
+            if content is not None and (node.op_type != "TopK" or any(content)):
                 data[name] = onnx.TensorProto(data_type=element, dims=shape, raw_data=content)  # type: ignore[arg-type]
     opsets = [onnx.helper.make_opsetid("", OPSET)]
     inferred = onnx.shape_inference.infer_node_outputs(schema_of(node.op_type), node, types, data, None, opsets)

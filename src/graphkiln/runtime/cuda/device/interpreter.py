@@ -26,7 +26,7 @@ os.environ["TRITON_INTERPRET"] = "1"  # read as the language is imported
 
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _LOCK = threading.Lock()  # the interpreter's state is global
 
@@ -98,6 +98,14 @@ def _argument(argument: Placed | int) -> Any:
         return argument
     dtype = np.dtype(np.uint8) if argument.view.dtype == np.bool_ else argument.view.dtype
     return replace(argument, view=replace(argument.view, dtype=dtype, shape=(), strides=())).tensor()
+
+
+def _splat(builder: Any, kind: Any, scalar: Any, splat: Callable[..., Any] = InterpreterBuilder.create_splat) -> Any:
+    """The interpreter gives a comparison the type of its operands, and would spread it as that type."""
+    return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == np.bool_ else scalar)
+
+
+InterpreterBuilder.create_splat = _splat
 
 
 def _in_numpy(function: Callable[..., np.ndarray], result: Any = None) -> Callable[..., Any]:
