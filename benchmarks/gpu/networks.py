@@ -185,7 +185,7 @@ def _pictures(network, side, *batches):
 
 
 UNTUNED = (mobilenet_v2, efficientnet_b0, unet, vit)
-"""No kernel and no rule was written with these in view."""
+"""The tuner's candidates were not chosen with times from these."""
 
 CASES = [
     *_pictures(inception_v3, 299, 2, 64),

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,11 @@ def is_installed() -> bool:
 def tensorflow() -> Any:
     if not is_installed():
         raise UnsupportedError("it needs TensorFlow; install graphkiln[tensorflow]")
-    return importlib.import_module("tensorflow")
+    is_ours = "tensorflow" not in sys.modules
+    tf = importlib.import_module("tensorflow")
+    if is_ours:  # at its first op, it would take all of the GPU's memory
+        tf.config.set_visible_devices([], "GPU")
+    return tf
 
 
 def load_op_library(library: str | Path) -> None:

@@ -1,7 +1,6 @@
 """The requests that a model's owner left for warming it up: Triton's `model_warmup`, and TensorFlow Serving's file."""
 
 import math
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from graphkiln.errors import ModelError, listing
-from graphkiln.formats.table import masked_crc
+from graphkiln.formats.records import read_records
 from graphkiln.serve.datatypes import unpack
 from graphkiln.serve.files.config import Config, file_inside
 from graphkiln.serve.files.models_config import serving
@@ -18,9 +17,6 @@ from graphkiln.signature import STRING, Signature
 
 RECORDS_FILE = "assets.extra/tf_serving_warmup_requests"
 MAX_RECORDS = 1000
-
-_RECORD_HEAD = struct.Struct("<QI")  # the length, and its checksum
-_RECORD_TAIL = struct.Struct("<I")  # the content's checksum
 
 
 def configured_requests(config: Config, signature: Signature, folder: Path) -> Iterator[dict[str, np.ndarray]]:
@@ -55,20 +51,9 @@ def recorded_requests(saved_model: Path) -> list[Any]:
     if not (path := saved_model / RECORDS_FILE).is_file():
         return []
     try:
-        logs = [serving.PredictionLog.FromString(record) for record in _records(path.read_bytes())]
-    except (DecodeError, struct.error, ValueError):
-        raise ModelError(f"{path} is damaged, or is not an uncompressed TFRecord file of PredictionLogs.") from None
+        logs = [serving.PredictionLog.FromString(record) for record in read_records(path)]
+    except (DecodeError, ValueError):
+        raise ModelError(f"{path} is damaged, or is not a TFRecord file of PredictionLogs.") from None
     if len(logs) > MAX_RECORDS:
         raise ModelError(f"{path} has {len(logs)} records, but the limit is {MAX_RECORDS}.")
     return logs
-
-
-def _records(data: bytes) -> Iterator[bytes]:
-    position = 0
-    while position < len(data):
-        start = position + _RECORD_HEAD.size
-        end = min(start + _RECORD_HEAD.unpack_from(data, position)[0], len(data))
-        if _RECORD_TAIL.unpack_from(data, end)[0] != masked_crc(data[start:end]):
-            raise ValueError("wrong checksum")
-        yield data[start:end]
-        position = end + _RECORD_TAIL.size
