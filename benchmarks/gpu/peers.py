@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import statistics
 import time
+from contextlib import suppress
 
 PEERS = {"torch.compile": "benchmarks.gpu.as_torch", "XLA": "benchmarks.gpu.as_jax"}
 
@@ -44,5 +45,6 @@ def _serve(module, case, pipe):
     queue()
     wait()
     pipe.send(answers())
-    while pipe.recv():
-        pipe.send(median_ms(queue, wait))
+    with suppress(EOFError):  # the benchmark is over
+        while pipe.recv():
+            pipe.send(median_ms(queue, wait))
