@@ -49,6 +49,7 @@ class Version:
     """By signature."""
     can_rehearse: bool = False
     """Whether a blank request gets an answer, and leaves no trace in later ones."""
+    has_state: bool = False
 
 
 def load_version(
@@ -104,7 +105,8 @@ class _Loader:
             raise ModelError("Its files changed while they were being read.")
         schedulers = {instance: self._scheduler(instance, config) for instance in dict.fromkeys(instances.values())}
         by_name = {name: schedulers[instance] for name, instance in instances.items()}
-        return Version(source, servable, f"{main.engine.device}, {main.engine.precision}", by_name, main.takes_blanks)
+        description, has_state = f"{main.engine.device}, {main.engine.precision}", any(i.has_state for i in schedulers)
+        return Version(source, servable, description, by_name, main.takes_blanks, has_state)
 
     def _read_signatures(self) -> tuple[dict[str, Any], str | None]:
         """A SavedModel's SignatureDefs, copied so that its graph can be freed, and the name of the main one."""
