@@ -191,7 +191,8 @@ def test_a_detector_is_judged_by_its_matched_detections(precision, tmp_path):
         return tf.image.combined_non_max_suppression(boxes, scores, 5, 20, 0.5, 0.7, clip_boxes=False)
 
     model = traced_model(tmp_path / "model.pb", detector, rows(1, 16))
-    [matched, *_] = graphkiln.build(**model, device="cpu", precision=precision, samples=rows(80, 16)).report.measures
+    graphkiln.build(**model, device="cpu", precision=precision, samples=rows(80, 16)).save(tmp_path / "model.engine")
+    [matched, *_] = graphkiln.load(tmp_path / "model.engine", device="cpu").report.measures
     assert (matched.name, matched.value > 0.95) == ("matched detections", True)
 
 

@@ -45,6 +45,11 @@ class Measure:
     limit: float
     is_floor: bool = False
 
+    def __post_init__(self) -> None:
+        """A report is saved as JSON, which takes none of NumPy's scalars."""
+        object.__setattr__(self, "value", None if self.value is None else float(self.value))
+        object.__setattr__(self, "limit", float(self.limit))
+
     @property
     def passed(self) -> bool:
         return self.value is not None and (self.value >= self.limit if self.is_floor else self.value <= self.limit)
