@@ -1,6 +1,8 @@
 """The errors that a user can cause, and help with wording them."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Collection, Iterable
 
 
@@ -48,3 +50,23 @@ def suggestion(name: str, known: Collection[str]) -> str:
     nearest = difflib.get_close_matches(name, known, n=3)
     nearest = nearest or [other for other in known if other.endswith(f"/{name}")][:3]
     return f" Did you mean {listing(nearest)}?" if nearest else ""
+
+
+def install_command(extra: str) -> str:
+    """The command that adds an extra to this environment, with the tool that installed graphkiln.
+
+    It names the extra's own packages. graphkiln is on no index, and the wheel or clone that it came from may be gone.
+    """
+    from importlib.metadata import distribution
+
+    from packaging.requirements import Requirement
+
+    installed = distribution("graphkiln")
+    packages = [
+        str(each).partition(";")[0].strip()
+        for each in map(Requirement, installed.requires or ())
+        if each.marker and each.marker.evaluate({"extra": extra}) and not each.marker.evaluate({"extra": ""})
+    ]
+    if (installed.read_text("INSTALLER") or "").strip() == "uv":  # whose environments have no pip
+        return shlex.join(["uv", "pip", "install", "--python", sys.executable, *packages])
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])

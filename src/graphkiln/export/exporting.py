@@ -13,7 +13,7 @@ from onnx_ir import DataType
 from graphkiln.engine import Engine, Thresholds, build, file, load
 from graphkiln.engine.pipeline import ModelOptions, listed
 from graphkiln.engine.recipe import Recipe
-from graphkiln.errors import InputError, UnsupportedError, listing
+from graphkiln.errors import InputError, UnsupportedError, install_command, listing
 from graphkiln.export import as_onnx, as_savedmodel, as_tensorrt, as_triton, portion
 from graphkiln.export.destination import check_destination, staged
 from graphkiln.export.proof import Proof
@@ -115,9 +115,7 @@ def _check_request(path: Path, format: str, options: Mapping[str, Any], *, is_pl
     if largest_part or options.get("target") or options.get("precision", "auto") not in _IN_FLOAT32:
         raise InputError("A SavedModel holds the whole graph in its own types: it has no precision, target or part.")
     if not fallback.is_installed():
-        raise UnsupportedError(
-            "A SavedModel is verified in TensorFlow. Add it with: pip install 'graphkiln[tensorflow]'"
-        )
+        raise UnsupportedError(f"A SavedModel is verified in TensorFlow. Add it with: {install_command('tensorflow')}")
 
 
 def _engine(path: Path, options: Mapping[str, Any], *, is_plan: bool) -> Engine:
