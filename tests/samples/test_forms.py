@@ -17,7 +17,7 @@ from graphkiln.formats.tensors import encode_tensor
 from graphkiln.ir import Builder, Model
 from graphkiln.ir.values import HOST
 from graphkiln.samples import open_samples
-from graphkiln.samples.sources import MOST_ITEMS, read_labels
+from graphkiln.samples.sources import MOST_ITEMS
 from graphkiln.signature import STRING, Signature, TensorSpec
 from tests.support.examples import example
 
@@ -236,11 +236,3 @@ def test_a_pickle_is_never_loaded(tmp_path):
 def test_no_samples_is_an_error(given, tmp_path):
     with pytest.raises(InputError, match="There are no samples"):
         read(given and tmp_path)
-
-
-def test_labels(tmp_path):
-    (tmp_path / "labels.txt").write_text("3\n0\n\n", "utf-8-sig", newline="\r\n")
-    np.save(tmp_path / "labels.npy", [[3], [0]])
-    assert [read_labels(each).tolist() for each in (*tmp_path.iterdir(), (3, 0))] == [[3, 0]] * 3
-    with pytest.raises(InputError, match="one class number for each sample"):
-        read_labels(np.eye(3, dtype=int))

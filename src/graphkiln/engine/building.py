@@ -22,7 +22,8 @@ from graphkiln.rewrite import simplify
 from graphkiln.runtime.backend import preparing
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.samples import Samples
-from graphkiln.samples.sources import Given, open_samples, read_labels
+from graphkiln.samples.labels import read_labels
+from graphkiln.samples.sources import Given, open_samples
 from graphkiln.verify import Diagnosis, Report, Thresholds
 from graphkiln.verify.build import Build
 from graphkiln.verify.check import diagnose

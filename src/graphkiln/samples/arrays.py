@@ -14,6 +14,8 @@ from graphkiln.errors import InputError, listing
 from graphkiln.signature import STRING, TensorSpec
 from graphkiln.writing import replacing
 
+ARRAY_SUFFIXES = (".npy", ".npz")
+
 _LARGEST_IN_MEMORY = 2**24  # bytes
 
 
@@ -22,18 +24,34 @@ def read_arrays(path: Path, specs: Mapping[str, TensorSpec]) -> dict[str, np.nda
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                arrays = {each.filename.removesuffix(".npy"): _member(archive, each) for each in archive.infolist()}
+                members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+                names = specs if specs.keys() <= members.keys() else members  # labels may lie beside the inputs
+                arrays = {name: _member(archive, members[name]) for name in names}
         else:
             arrays = {"arr_0": np.lib.format.open_memmap(path, "r")}
     except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error):
         raise InputError(
             f"Cannot read the samples {path}. Give a whole .npz or .npy file, with numbers or fixed-width bytes."
         ) from None
-    if list(arrays) != ["arr_0"] or "arr_0" in specs:
-        return arrays
-    if len(specs) != 1:
-        raise InputError(f"{path} holds one array, but the model takes {listing(specs)}. Give an .npz with those keys.")
-    return dict.fromkeys(specs, arrays["arr_0"])
+    if list(arrays) == ["arr_0"] and "arr_0" not in specs:
+        if len(specs) != 1:
+            raise InputError(f"{path} holds one array, but the model takes {listing(specs)}. Give an .npz with those.")
+        arrays = dict.fromkeys(specs, arrays["arr_0"])
+    return {name: _fitted(array, specs[name].dtype) if name in specs else array for name, array in arrays.items()}
+
+
+def _fitted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """NumPy makes float64 and int64 unasked. Any other mismatch, such as bytes for floats, is a mistake to refuse."""
+    if array.dtype == dtype or array.dtype.kind != dtype.kind or dtype.kind not in "fi" or not array.size:
+        return array
+    if dtype.kind == "i" and not np.iinfo(dtype).min <= array.min() <= array.max() <= np.iinfo(dtype).max:
+        return array
+    if array.nbytes <= _LARGEST_IN_MEMORY:
+        return array.astype(dtype)
+    with tempfile.TemporaryFile() as file:
+        fitted = np.memmap(file, dtype, "w+", shape=array.shape)
+    fitted[...] = array
+    return fitted
 
 
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

@@ -3,15 +3,21 @@
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphkiln.errors import InputError, listing
 from graphkiln.signature import STRING, ShapeRange, TensorSpec
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 RESIZES = ("stretch", "crop")
 
+# Pillow cannot read the last two. They are listed so that a phone's pictures are refused, and not passed over.
+_SUFFIXES = ".avif .bmp .gif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp .heic .heif".split()
 _KEPT_BY_CROP = 0.875  # of the shorter side, as ImageNet models are evaluated
 _CHANNEL_COUNTS = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -53,6 +59,15 @@ class Pictures:
         if self.resize not in RESIZES:
             raise InputError(f"Unknown resize {self.resize!r}. Choose from {listing(RESIZES)}.")
 
+    @property
+    def suit_the_model(self) -> bool:
+        return len(self.specs) == 1 and all(spec.dtype == STRING or _axes(spec.shape) for spec in self.specs.values())
+
+    def takes(self, file: Path) -> bool:
+        """A string input gets a file as it is, and so may take sound too."""
+        takes_strings = all(spec.dtype == STRING for spec in self.specs.values())
+        return file.suffix.lower() in (*_SUFFIXES, *[".wav"] * takes_strings)
+
     def calls(self, files: Iterable[tuple[str, bytes]]) -> Iterator[dict[str, np.ndarray]]:
         """`files` has the name and content of each."""
         if len(self.specs) != 1:
@@ -71,7 +86,8 @@ class Pictures:
                 f"Choose one of {listing(SCALINGS)} with --scaling."
             )
         shape = self.ranges[name].largest if name in self.ranges else spec.shape
-        axes = _axes(name, spec, shape)
+        if not (axes := _axes(shape)):
+            raise InputError(f"Input {name!r} is {spec}, which is not the shape of a picture. Give an .npz.")
         sizes = dict(zip(axes, shape or (), strict=False))
         pixels = self._pixels(source, content, sizes.get("W"), sizes.get("H"), sizes.get("C") or ("C" in axes) * 2 + 1)
         scaled = SCALINGS[self.scaling or "0..255"](pixels)
@@ -80,24 +96,36 @@ class Pictures:
         return np.einsum(f"HWC->{axes.removeprefix('N')}", scaled).astype(spec.dtype)
 
     def _pixels(self, source: str, content: bytes, width: int | None, height: int | None, channels: int) -> np.ndarray:
-        from PIL import Image
+        from PIL.Image import Resampling
 
-        try:
-            with Image.open(io.BytesIO(content)) as opened:
-                is_deep = opened.mode.startswith("I")  # Pillow would clip 16 bits to 8, and not scale them
-                image = Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)) if is_deep else opened
-                image = image.convert(_CHANNEL_COUNTS[channels])
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-            raise InputError(f"The picture {source} is damaged, too large, or not a picture.") from None
+        image = _decoded(source, content, _CHANNEL_COUNTS[channels])
         size, box = (width or image.width, height or image.height), None
         if self.resize == "crop":
             zoom = min(image.width / size[0], image.height / size[1]) * _KEPT_BY_CROP
             left, top = (image.width - size[0] * zoom) / 2, (image.height - size[1] * zoom) / 2
             box = (left, top, image.width - left, image.height - top)
-        return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR, box)))
+        return np.atleast_3d(np.asarray(image.resize(size, Resampling.BILINEAR, box)))
 
 
-def _axes(name: str, spec: TensorSpec, shape: tuple[int | None, ...] | None) -> str:
+def _decoded(source: str, content: bytes, mode: str) -> "Image":
+    """Upright, as a viewer shows it. Transparency is dropped, as TensorFlow drops it."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        with Image.open(io.BytesIO(content)) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip, and not scale
+            elif image.mode in ("I", "F"):
+                raise InputError(f"The picture {source} has signed or 32-bit pixels, of no known range. Give an .npz.")
+            return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+    except UnidentifiedImageError:
+        raise InputError(f"The picture {source} is damaged, or in an unknown format, such as HEIC.") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        raise InputError(f"The picture {source} is damaged, or too large.") from None
+
+
+def _axes(shape: tuple[int | None, ...] | None) -> str | None:
     if shape is None:
         return "NHWC"
     if len(shape) == 4 and shape[3] in _CHANNEL_COUNTS:
@@ -106,7 +134,7 @@ def _axes(name: str, spec: TensorSpec, shape: tuple[int | None, ...] | None) -> 
         return "NCHW" if shape[1] in _CHANNEL_COUNTS else "NHWC"
     if len(shape) == 3:
         return "HWC" if shape[2] in (1, 3) else "NHW"
-    raise InputError(f"Input {name!r} is {spec}, which is not the shape of a picture. Give the samples as an .npz.")
+    return None
 
 
 def in_calls(specs: Mapping[str, TensorSpec], rows: Iterable[dict[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,17 @@ import numpy as np
 from graphkiln.errors import InputError, listing
 from graphkiln.signature import TensorSpec
 
+REQUEST_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 
 def read_requests(path: Path, specs: Mapping[str, TensorSpec]) -> Iterator[dict[str, Any]]:
     """One body, a list of them, or in a `.jsonl` file, one to a line."""
+    by_line = path.suffix.lower() != ".json"
     with path.open("rb") as stream:
-        for number, text in enumerate(stream if path.suffix.lower() == ".jsonl" else [stream.read()], 1):
-            place = f"line {number} of {path}" if path.suffix.lower() == ".jsonl" else path
+        for number, text in enumerate(stream if by_line else [stream.read()], 1):
+            place = f"line {number} of {path}" if by_line else path
             try:
-                document = json.loads(text, object_hook=_with_bytes) if text.strip() else []
+                document = json.loads(text, object_hook=_with_bytes) if text.removeprefix(BOM_UTF8).strip() else []
             except (ValueError, RecursionError) as error:
                 raise InputError(f"Cannot read {place} as JSON: {error}.") from None
             for body in document if isinstance(document, list) else [document]:

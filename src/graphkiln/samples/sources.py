@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +10,19 @@ import numpy as np
 
 from graphkiln.errors import InputError, listing
 from graphkiln.ir import Model
-from graphkiln.samples.arrays import read_arrays
-from graphkiln.samples.pictures import SUFFIXES, Pictures
-from graphkiln.samples.records import WARM_UP_FILE, read_record_file
-from graphkiln.samples.requests import read_requests
+from graphkiln.samples.arrays import ARRAY_SUFFIXES, read_arrays
+from graphkiln.samples.folders import sample_files
+from graphkiln.samples.pictures import Pictures
+from graphkiln.samples.records import read_record_file
+from graphkiln.samples.requests import REQUEST_SUFFIXES, read_requests
 from graphkiln.samples.stream import Samples, Spool
-from graphkiln.signature import STRING, ShapeRange, TensorSpec
+from graphkiln.signature import ShapeRange, TensorSpec
 
 Given = str | os.PathLike[str] | np.ndarray | Iterable[Any]
 """A path, the arrays of one large call, or an iterable of calls."""
 
 MOST_ITEMS = 10_000
 """Of an iterable, which may be endless."""
-
-_ARRAYS = (".npy", ".npz")
-_REQUESTS = (".json", ".jsonl")
 
 
 def open_samples(
@@ -48,37 +46,20 @@ def open_samples(
     return Samples(lambda: calls, model.signature, "the iterable")
 
 
-def read_labels(given: str | os.PathLike[str] | Iterable[int]) -> np.ndarray:
-    """The right class of each sample: from a sequence, an `.npy`, or a text file with a number on each line."""
-    try:
-        if not isinstance(given, str | os.PathLike):
-            labels = np.array(list(given))
-        elif Path(given).suffix.lower() == ".npy":
-            labels = np.load(given)
-        else:
-            labels = np.array(Path(given).read_text("utf-8-sig").split(), np.int64)
-        if labels.dtype.kind not in "iu" or labels.size != len(labels):
-            raise ValueError(f"they are {labels.dtype} of shape {list(labels.shape)}")
-    except (OSError, ValueError, OverflowError, EOFError, TypeError) as error:
-        raise InputError(f"Cannot read the labels as one class number for each sample: {error}.") from None
-    return labels.reshape(-1)
-
-
 def _reader(path: Path, pictures: Pictures, parses_examples: bool) -> Callable[[], Iterator[Mapping[str, Any]]]:
     specs = pictures.specs
-    whole = (*SUFFIXES, *([".wav"] if all(spec.dtype == STRING for spec in specs.values()) else []))
-    files = _listed(path, whole) if path.is_dir() else [path]
+    files = sample_files(path, pictures) if path.is_dir() else [path]
 
     def read_file(file: Path) -> Iterable[Mapping[str, Any]]:
-        if file.suffix.lower() in _ARRAYS:
+        if file.suffix.lower() in ARRAY_SUFFIXES:
             return [read_arrays(file, specs)]
-        if file.suffix.lower() in _REQUESTS:
+        if file.suffix.lower() in REQUEST_SUFFIXES:
             return read_requests(file, specs)
         return read_record_file(file, pictures, parses_examples=parses_examples)
 
     def read() -> Iterator[Mapping[str, Any]]:
         try:
-            if files[0].suffix.lower() in whole:
+            if pictures.takes(files[0]):
                 yield from pictures.calls((str(file), file.read_bytes()) for file in files)
             else:
                 yield from itertools.chain.from_iterable(map(read_file, files))
@@ -86,26 +67,6 @@ def _reader(path: Path, pictures: Pictures, parses_examples: bool) -> Callable[[
             raise InputError(f"Cannot read the samples {error.filename or path}: {error.strerror or error}.") from None
 
     return read
-
-
-def _listed(folder: Path, whole: Sequence[str]) -> list[Path]:
-    """The files of one form, by name. Notes and annotations often lie beside pictures, and are passed over."""
-    files = sorted(
-        file
-        for file in folder.rglob("*")
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    )
-    forms: list[Callable[[Path], bool]] = [
-        lambda file: file.name == WARM_UP_FILE,
-        lambda file: file.suffix.lower() in whole,
-        lambda file: "record" in "".join(file.suffixes).lower() or "-of-" in file.stem,
-        lambda file: file.suffix.lower() in _ARRAYS,
-        lambda file: file.suffix.lower() in _REQUESTS,
-    ]
-    for form in forms:
-        if found := list(filter(form, files)):
-            return found
-    raise InputError(f"There are no samples in {folder}: no pictures, TFRecords, .npz, .npy or .json files.")
 
 
 def _call(item: Any, specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
