@@ -53,19 +53,21 @@ def _lines(report: "Report") -> Iterator[str]:
         yield from ("", "Changes", *(f"  {each}" for each in report.changes))
     if report.engine:
         yield from ("", f"Engine for {report.device} in {report.precision}", *_tensor_lines(report.engine), "", "Plan")
-    yield from _plan_lines(report.segments, "  ")
+    if report.why_no_gpu:
+        yield f"  Nothing is on a GPU: {report.why_no_gpu}."
+    yield from _plan_lines(report.segments, "  ", report.why_no_gpu)
 
 
-def _plan_lines(steps: "list[Step]", margin: str) -> Iterator[str]:
+def _plan_lines(steps: "list[Step]", margin: str, said: str) -> Iterator[str]:
     for number, step in enumerate(steps, 1):
         ops = ", ".join([f"{count} {op}" for op, count in step.ops.items()][:_MOST_OPS]) or "no work"
         rest = sum(list(step.ops.values())[_MOST_OPS:])
         yield f"{margin}{number}. {step.where}: {ops}" + (f" and {rest} more" if rest else "")
-        for reason in step.reasons:
+        for reason in (each for each in step.reasons if each.why != said):
             yield f"{margin}   {listing(reason.nodes, 3)}: {reason.why}."
         for name, body in step.bodies.items():
             yield f"{margin}   {_BODIES.get(name, 'In each round')}:"
-            yield from _plan_lines(body, margin + "     ")
+            yield from _plan_lines(body, margin + "     ", said)
 
 
 def _tensor_lines(tensors: "Tensors") -> Iterator[str]:

@@ -13,9 +13,12 @@ _BATCH = 32
 def answers_for(engine: Engine, samples: Samples) -> Arrays:
     """A call is split or joined only if that is proved to change no answer."""
     samples.in_rows = engine.runs_rows_apart
-    size = min((each.largest[0] for each in engine.ranges.values()), default=_BATCH)
-    answers = [engine.run(batch.inputs) for batch in samples.batches([size])]
+    answers = [engine.run(batch.inputs) for batch in samples.batches([usual_batch(engine)])]
     return {name: _joined(name, [each[name] for each in answers]) for name in engine.outputs}
+
+
+def usual_batch(engine: Engine) -> int:
+    return min((each.largest[0] for each in engine.ranges.values()), default=_BATCH)
 
 
 def _joined(name: str, arrays: list[np.ndarray]) -> np.ndarray:

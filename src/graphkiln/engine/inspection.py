@@ -66,6 +66,7 @@ class Report:
     """Why it cannot be converted. What follows is filled in only if there are none."""
     device: str | None = None
     precision: str | None = None
+    why_no_gpu: str = ""
     engine: Tensors | None = None
     changes: list[str] = field(default_factory=list)
     segments: list[Step] = field(default_factory=list)
@@ -114,10 +115,10 @@ def _add_engine(report: Report, engine: Engine, options: Mapping[str, Any]) -> N
     report.device, report.precision, report.changes = engine.device, engine.precision, list(engine.changes)
     report.engine = Tensors(_tensors(engine.inputs), _tensors(engine.outputs))
     if options.get("device") == "cpu":
-        no_gpu = "the device 'cpu' was chosen; leave out --device to use a GPU"
-    else:
-        no_gpu = "no NVIDIA GPU can be used here; --device cuda says what is missing"
-    report.segments = _steps(engine.executor.plan, "" if engine.accelerator else no_gpu)
+        report.why_no_gpu = "the device 'cpu' was chosen; leave out --device to use a GPU"
+    elif not engine.accelerator:
+        report.why_no_gpu = "no NVIDIA GPU can be used here; --device cuda says what is missing"
+    report.segments = _steps(engine.executor.plan, report.why_no_gpu)
 
 
 def _steps(plan: Plan, otherwise: str) -> list[Step]:
