@@ -1,8 +1,10 @@
 """The names, types and shapes that a model takes and gives, and the check of a call against them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -38,9 +40,13 @@ class TensorSpec:
     def admits(self, shape: Shape) -> bool:
         if self.shape is None or shape == self.shape:
             return True
-        return len(shape) == len(self.shape) and all(
-            own in (None, size) for own, size in zip(self.shape, shape, strict=True)
-        )
+        return len(shape) == len(self.shape) and self._fixed_sizes(shape) == self._fixed_sizes(self.shape)
+
+    @cached_property
+    def _fixed_sizes(self) -> Callable[[Shape], object]:
+        """Picks them from a shape. Every call of a model passes here, and a loop would take five times as long."""
+        axes = [axis for axis, size in enumerate(self.shape or ()) if size is not None]
+        return itemgetter(*axes) if axes else len
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Signature:
 
     def arrange(self, given: Mapping[str, Any]) -> list[np.ndarray]:
         """The arrays of a call in the signature's order, each checked against its spec."""
-        if not isinstance(given, Mapping):
+        if type(given) is not dict and not isinstance(given, Mapping):
             raise InputError(f"Give the inputs as a dict by name. The model takes {listing(self.inputs)}.")
         if given.keys() != self.inputs.keys():
             unknown = [name for name in given if name not in self.inputs]
@@ -82,7 +88,10 @@ class Signature:
 
 
 def _checked(name: str, spec: TensorSpec, value: Any) -> np.ndarray:
-    array = _strings(name, value) if spec.dtype == STRING else _numbers(name, value, spec.dtype)
+    if spec.dtype.hasobject:
+        array = _strings(name, value)
+    else:
+        array = value if type(value) is np.ndarray and value.dtype == spec.dtype else _numbers(name, value, spec.dtype)
     if not spec.admits(array.shape):
         raise InputError(f"Input {name!r} has shape {shape_text(array.shape)}, but must be {shape_text(spec.shape)}.")
     return array
@@ -105,6 +114,8 @@ def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
 
 def _strings(name: str, value: Any) -> np.ndarray:
     array = np.array(value, dtype=object)
+    if {bytes}.issuperset(map(type, array.ravel().tolist())):
+        return array
     for index, item in np.ndenumerate(array):
         if isinstance(item, str):
             array[index] = item.encode()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -115,8 +114,12 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         arrays = self._signature.arrange(inputs)
-        with state.call() if (state := self.executor.state) else nullcontext():
-            return dict(zip(self.outputs, self._execute(arrays), strict=True))
+        if state := self.executor.state:
+            with state.call():
+                results = self._execute(arrays)
+        else:
+            results = self._execute(arrays)
+        return dict(zip(self._signature.outputs, results))  # noqa: B905, as `strict` doubles this line's time
 
     def reset(self) -> None:
         """Give the variables and tables that calls have changed their first values again."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx_ir import Node
 
 from graphkiln.ir import groups, sessions
@@ -65,25 +64,25 @@ def _computed(node: Node, form: bytes, arrays: Sequence[np.ndarray]) -> Sequence
     given = tuple(None if value is None else value.dtype for value in node.inputs)
     casts = stand_ins(node.op_type, given, len(node.outputs), sessions.kernel_types)
     types = tuple(wider or dtype for dtype, wider in zip(given, casts[0] if casts else given, strict=True) if dtype)
-    session = _session(form, types)
-    return session and sessions.run(session, [np.asarray(a, t.numpy()) for a, t in zip(arrays, types, strict=True)])
+    call = _caller(form, types)
+    return call and call([np.asarray(a, t.numpy()) for a, t in zip(arrays, types, strict=True)])
 
 
 def _computed_on_strings(node: Node, form: bytes, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray] | None:
     numbering = Numbering()
     numbers = [numbering.numbers(array) if array.dtype == STRING else array for array in arrays]
-    session = _session(form, tuple(onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in numbers))
-    if session is None:
+    call = _caller(form, tuple(onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in numbers))
+    if call is None:
         return None
     try:
-        results = zip(node.outputs, sessions.run(session, numbers), strict=True)
+        results = zip(node.outputs, call(numbers), strict=True)
     except sessions.FAILURES:
         return None
     return [numbering.strings(array) if dtype_of(out) == STRING else array for out, array in results]
 
 
 @functools.lru_cache(maxsize=256)
-def _session(form: bytes, types: tuple[int, ...]) -> onnxruntime.InferenceSession | None:
+def _caller(form: bytes, types: tuple[int, ...]) -> sessions.Call | None:
     node = onnx.NodeProto.FromString(form)
     names = filter(None, node.input)
     inputs = [onnx.helper.make_tensor_value_info(name, type_, None) for name, type_ in zip(names, types, strict=True)]
@@ -93,6 +92,6 @@ def _session(form: bytes, types: tuple[int, ...]) -> onnxruntime.InferenceSessio
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False
     try:
-        return sessions.open_session(model, options)
+        return sessions.caller(sessions.open_session(model, options))
     except sessions.FAILURES:
         return None

@@ -54,7 +54,9 @@ def call(function: Callable[..., Any], arrays: Sequence[Any], dtypes: Sequence[n
     try:
         results = function(*arrays)
         results = results if isinstance(results, tuple) else [results]
-        return [np.asarray(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
+        if len(results) != len(dtypes):
+            raise ValueError(f"it gives {len(results)} results, not {len(dtypes)}")
+        return list(map(np.asarray, results, dtypes))
     except (IndexError, ValueError, OverflowError) as error:  # NumPy's checks of shapes, indices and ranges
         raise InputError(f"its inputs do not fit the op ({str(error).strip().rstrip('.')})") from error
     except MemoryError:

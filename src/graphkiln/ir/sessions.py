@@ -2,9 +2,8 @@
 
 import ctypes
 import functools
-import weakref
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +13,8 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from graphkiln.ir.values import OPSET
+
+Call = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 FAILURES = (
     native.Fail,
@@ -25,8 +26,6 @@ FAILURES = (
 )
 
 _FATAL_ONLY = 4
-_ENDS: weakref.WeakKeyDictionary[Any, tuple[list[str], list[str], bool]] = weakref.WeakKeyDictionary()
-"""Asking a session for its inputs and outputs takes as long as a small segment does."""
 
 # Our own rewrites do the work of these wherever it is safe.
 _UNSAFE_OPTIMIZERS = ["ClipQuantRewrite", "ReluQuantRewrite", "ConvMulFusion"]
@@ -71,18 +70,24 @@ def open_session(model: onnx.ModelProto, options: onnxruntime.SessionOptions) ->
     )
 
 
-def run(session: onnxruntime.InferenceSession, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    names, outputs, has_bfloat16 = _ENDS.get(session) or _ENDS.setdefault(session, _ends_of(session))
-    if has_bfloat16:
-        values = session.run_with_ort_values(outputs, dict(zip(names, map(to_value, arrays), strict=True)))
+def caller(session: onnxruntime.InferenceSession) -> Call:
+    """Asking a session for its inputs and outputs takes as long as a small segment does, so it is done once."""
+    ends = session.get_inputs(), session.get_outputs()
+    inputs, outputs = ([entry.name for entry in side] for side in ends)
+    native_run = session._sess.run  # the public `run` first checks the names again, in time that is their count squared
+
+    def with_bfloat16(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        values = session.run_with_ort_values(outputs, dict(zip(inputs, map(to_value, arrays), strict=True)))
         return [_to_array(value) for value in values]
-    return session.run(outputs, dict(zip(names, map(_plain, arrays), strict=True)))
+
+    def plainly(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return native_run(outputs, {name: _plain(arrays[index]) for index, name in enumerate(inputs)}, None)
+
+    return with_bfloat16 if any(entry.type == "tensor(bfloat16)" for side in ends for entry in side) else plainly
 
 
-def _ends_of(session: onnxruntime.InferenceSession) -> tuple[list[str], list[str], bool]:
-    inputs, outputs = session.get_inputs(), session.get_outputs()
-    has_bfloat16 = any(entry.type == "tensor(bfloat16)" for entry in (*inputs, *outputs))
-    return [entry.name for entry in inputs], [entry.name for entry in outputs], has_bfloat16
+def run(session: onnxruntime.InferenceSession, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return caller(session)(arrays)
 
 
 def _plain(array: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 ONNX nodes only move strings about or compare them for equality. Numbers that stand for them serve for both.
 """
 
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from google.protobuf.message import Message
 from graphkiln.signature import STRING
 
 _NUMBER = onnx.TensorProto.INT64
+_MOST_COPIED = 256  # of the model's own strings, at each call
 
 
 class Numbering:
@@ -38,6 +40,9 @@ class Numbering:
         return np.array(found, np.int64).reshape(strings.shape)
 
     def strings(self, numbers: np.ndarray) -> np.ndarray:
+        if len(self._shared) <= _MOST_COPIED:
+            every = np.fromiter(itertools.chain(self._shared, self._own), STRING)
+            return every[numbers.reshape(-1)].reshape(numbers.shape)
         flat = numbers.reshape(-1) - len(self._shared)
         is_own = flat >= 0
         strings = np.empty(flat.shape, STRING)

@@ -10,7 +10,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir import groups
 from graphkiln.ir.effects import WRITE_STATE, has_effect, only_checks
 from graphkiln.ir.replay import cut, needed_for
-from graphkiln.ir.values import constant_of, operands
+from graphkiln.ir.values import operands
 from graphkiln.runtime.backend import Accelerator, Runner
 from graphkiln.runtime.cpu import CpuRunner
 from graphkiln.runtime.cpu.weights import lay_out
@@ -20,6 +20,7 @@ from graphkiln.runtime.host.state import State
 from graphkiln.runtime.placement import CPU, PYTHON
 from graphkiln.runtime.plan import Plan, Segment, make_plan
 from graphkiln.runtime.steps import step_runner
+from graphkiln.runtime.wiring import Wiring
 
 
 class Executor:
@@ -34,9 +35,11 @@ class Executor:
         self.plan = plan or make_plan(graph, accelerator)
         self.runners = [self._runner(segment) for segment in self.plan.segments]
         results = self.plan.results
-        self._constants = {value: array for value in results if (array := constant_of(value)) is not None}
+        steps = [(segment.inputs, segment.outputs) for segment in self.plan.segments]
+        self._wiring = Wiring(self.plan.graph.inputs, steps, results)
         # The caller owns each output, so none may be an input, a constant or another output.
-        self._copied = [value.producer() is None or value in results[:index] for index, value in enumerate(results)]
+        self._copied = [at for at, value in enumerate(results) if value.producer() is None or value in results[:at]]
+        self._is_one_segment = steps == [(list(self.plan.graph.inputs), results)]
         self._checks = _Checks(self.plan)
         self.state = State() if any(node.op_type == WRITE_STATE for node in graph) else None
         """Calls change it only within `state.call()`, so trials and warm-ups leave no mark."""
@@ -51,11 +54,16 @@ class Executor:
             raise
 
     def run_segments(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        values = self._constants | dict(zip(self.plan.graph.inputs, arrays, strict=True))
-        for segment, runner in zip(self.plan.segments, self.runners, strict=True):
-            values.update(zip(segment.outputs, runner([values[each] for each in segment.inputs]), strict=True))
-        results = map(values.__getitem__, self.plan.results)
-        return [array.copy() if copied else array for array, copied in zip(results, self._copied, strict=True)]
+        if self._is_one_segment:
+            return self.runners[0](arrays)
+        wiring = self._wiring
+        values = [*wiring.constants, *arrays]
+        for index, places in enumerate(wiring.operands):
+            values += self.runners[index]([values[place] for place in places])
+        results = [values[place] for place in wiring.results]
+        for index in self._copied:
+            results[index] = results[index].copy()
+        return results
 
     def _runner(self, segment: Segment) -> Runner:
         if segment.bodies:

@@ -18,7 +18,6 @@ from graphkiln.runtime.cpu.integers import session_settings, with_integer_kernel
 from graphkiln.runtime.cpu.kernel_gaps import runnable
 from graphkiln.runtime.cpu.slow_kernels import with_fast_kernels
 from graphkiln.runtime.cpu.weights import lend
-from graphkiln.signature import STRING
 
 
 class CpuRunner:
@@ -31,7 +30,7 @@ class CpuRunner:
         proto, weights = to_proto(graph)
         standardize(proto.graph)
         self._numbering = Numbering() if _has_strings(graph) else None
-        self._gives_strings = [_is_string(value) for value in graph.outputs]
+        self._string_outputs = [index for index, value in enumerate(graph.outputs) if _is_string(value)]
         if self._numbering:
             self._numbering.convert(proto.graph)
         self._lent = lend(graph, proto.graph, weights)
@@ -49,14 +48,19 @@ class CpuRunner:
             self._session = sessions.open_session(proto, options)
         except sessions.FAILURES as error:
             raise UnsupportedError(f"The CPU engine cannot run this model. {self._explained(error)}") from None
+        self._call = sessions.caller(self._session)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        if self._numbering is None:
-            return self._run(arrays)
-        numbering = self._numbering.extension()
-        results = self._run([numbering.numbers(each) if each.dtype == STRING else each for each in arrays])
-        pairs = zip(results, self._gives_strings, strict=True)
-        return [numbering.strings(result) if is_string else result for result, is_string in pairs]
+        if numbering := self._numbering and self._numbering.extension():
+            arrays = [numbering.numbers(each) if each.dtype.hasobject else each for each in arrays]
+        try:
+            results = self._call([*arrays, *self._lent])
+        except sessions.FAILURES as error:
+            raise InputError(self._explained(error)) from None
+        if numbering:
+            for index in self._string_outputs:
+                results[index] = numbering.strings(results[index])
+        return results
 
     def end_trace(self) -> Path:
         return Path(self._session.end_profiling())
@@ -64,12 +68,6 @@ class CpuRunner:
     def origin_in(self, text: str) -> str | None:
         """The TensorFlow node that ONNX Runtime speaks of."""
         return next(filter(None, map(self._origins.get, re.findall(r"\b(?:node|v)\d+", text)[::-1])), None)
-
-    def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        try:
-            return sessions.run(self._session, [*arrays, *self._lent])
-        except sessions.FAILURES as error:
-            raise InputError(self._explained(error)) from None
 
     def _explained(self, error: Exception) -> str:
         """ONNX Runtime's message, with TensorFlow's name for the node and without its own source locations."""

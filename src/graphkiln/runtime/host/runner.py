@@ -4,44 +4,42 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx_ir import Graph, Node, Value
+from onnx_ir import Graph, Node
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.ir.host import HOST_OPS, call, computes, runs
 from graphkiln.ir.values import attributes, constant_of, dtype_of, operands, origin
+from graphkiln.runtime.wiring import Wiring
 
 __all__ = ["HOST_OPS", "HostRunner", "computes", "runs"]
 
 
 class HostRunner:
     def __init__(self, graph: Graph) -> None:
-        ends = [node for node in graph if not node.domain]  # which only copy the outputs
-        self._inputs, self._outputs = tuple(graph.inputs), [operands(end)[0] for end in ends]
+        nodes = [node for node in graph if node.domain]  # the others only copy the outputs
+        results = [operands(node)[0] for node in graph if not node.domain]
+        wiring = Wiring(graph.inputs, [(node.inputs, node.outputs) for node in nodes], results)
+        self._constants = [None if array is None else _read_only(array) for array in wiring.constants]
+        self._results = wiring.results
         self._steps = [
-            (node, _function_of(node), tuple(node.inputs), tuple(node.outputs), list(map(dtype_of, node.outputs)))
-            for node in graph
-            if node.domain
+            (node, _function_of(node), places, list(map(dtype_of, node.outputs)))
+            for node, places in zip(nodes, wiring.operands, strict=True)
         ]
-        constants = ((value, constant_of(value)) for node in graph for value in operands(node))
-        self._constants = {value: _read_only(array) for value, array in constants if array is not None}
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        values: dict[Value, np.ndarray] = self._constants | dict(
-            zip(self._inputs, map(_read_only, arrays), strict=True)
-        )
-        for node, function, inputs, outputs, dtypes in self._steps:
+        values: list[Any] = [*self._constants, *map(_read_only, arrays)]
+        for node, function, places, dtypes in self._steps:
             try:
-                results = call(function, list(map(values.get, inputs)), dtypes)  # type: ignore[arg-type]
+                values += call(function, [values[place] for place in places], dtypes)
             except InputError as error:
                 raise type(error)(f"Node {origin(node)!r} fails: {error}.") from error.__cause__
-            values.update(zip(outputs, results, strict=True))
         # What cannot be written is a view of an input, a constant or a string, and the caller gets its own.
-        return [array if array.flags.writeable else array.copy() for array in map(values.__getitem__, self._outputs)]
+        return [array if array.flags.writeable else array.copy() for array in map(values.__getitem__, self._results)]
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
     view = np.asarray(array).view()
-    view.setflags(write=False)
+    view.setflags(False)
     return view
 
 
