@@ -16,19 +16,82 @@ X, COLOURS = floats(2, 16, 3), floats(3)
 X[0, 0], X[0, 1] = (np.nan, np.inf, -np.inf), 0
 
 
-def nodes_for(function, tmp_path):
-    traced = trace(function, [X], [[None, 16, 3]])
+def nodes_for(function, tmp_path, *arrays, shape=(None, 16, 3)):
+    """What ONNX Runtime is given, by op, after each of `arrays` has got TensorFlow's answer."""
+    arrays = arrays or [X]
+    traced = trace(function, arrays[:1], [shape])
     engine = traced.load(tmp_path, device="cpu")
-    assert_same(engine.run({"x0": X})["y0"], tensorflow_answers(traced, [X])[0])
+    for array in arrays:
+        assert_same(engine.run({"x0": array})["y0"], tensorflow_answers(traced, [array])[0])
     return {node.op_type: node for node in with_fast_kernels(runnable(engine.executor.plan.graph))}
 
 
 @pytest.mark.parametrize(
     ("constant", "shape"),
-    [(COLOURS, (16, 3)), (COLOURS[None, None, None], (1, 1, 16, 3)), (floats(16, 1), (16, 1)), (floats(1), (1,))],
+    [
+        (COLOURS, (16, 3)),
+        (COLOURS[None, None, None], (1, 1, 16, 3)),
+        (floats(16, 1), (16, 3)),
+        (floats(2, 16, 1), (2, 16, 1)),
+        (floats(1), (1,)),
+    ],
 )
-def test_only_a_constant_for_each_colour_is_repeated_along_the_row(tmp_path, constant, shape):
+def test_only_what_is_the_same_for_each_row_is_repeated_along_it(tmp_path, constant, shape):
     assert shape_of(nodes_for(lambda x: x / constant, tmp_path)["Div"].inputs[1]) == shape
+
+
+def test_a_row_of_any_width_is_filled(tmp_path):
+    assert "Expand" in nodes_for(lambda x: COLOURS - x, tmp_path, X, X[:, :1], X[:, :0], shape=(None, None, 3))
+
+
+def test_a_mask_of_rows_and_columns_is_widened_before_it_is_joined(tmp_path):
+    def masked(x):
+        return tf.where((x[:, :1, :1] > -1) & (x[1:, :, :1] > 0), x, 7.0)
+
+    assert shape_of(nodes_for(masked, tmp_path, shape=X.shape)["And"].outputs[0]) == X.shape
+
+
+@pytest.mark.parametrize(
+    ("array", "is_by_planes"),
+    [
+        (X, True),
+        (floats(1, 2, 16, 2, low=-200, high=200), True),
+        (X[1], False),
+        (X[:, :4], False),
+        (floats(1, 16, 16), False),
+    ],
+)
+def test_only_a_few_classes_for_many_pixels_lose_their_softmax(tmp_path, array, is_by_planes):
+    nodes = nodes_for(tf.nn.softmax, tmp_path, array, array[:0], shape=(None, *array.shape[1:]))
+    assert ("Softmax" not in nodes) == is_by_planes
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "is_packed"),
+    [
+        ((5, 5, 8, 1), {}, True),
+        ((3, 21, 8, 8), {"padding": "VALID"}, True),
+        ((9, 2, 8, 3), {"strides": 2, "padding": [[0, 0], [3, 1], [0, 2], [0, 0]]}, True),
+        ((1, 20, 8, 2), {"strides": (1, 3), "padding": "VALID"}, True),
+        ((5, 5, 8, 9), {}, False),
+        ((1, 1, 8, 2), {}, False),
+        ((5, 5, 8, 1), {"dilations": 2}, False),
+        ((5, 5, 4, 2), {}, False),  # in two groups
+    ],
+)
+def test_only_a_large_kernel_with_few_filters_gives_several_pixels_at_once(tmp_path, kernel, options, is_packed):
+    def layer(x):
+        return tf.nn.conv2d(x, floats(*kernel), **{"strides": 1, "padding": "SAME"} | options) + floats(kernel[-1])
+
+    pictures = [floats(2, 37, 41, 8), floats(1, 9, 21, 8), floats(0, 32, 32, 8), spoilt := floats(1, 32, 32, 8)]
+    spoilt[0, 14, 16, 0] = np.inf  # which must not reach the pixels that are computed beside those that read it
+    assert ("If" in nodes_for(layer, tmp_path, *pictures, shape=(None, None, None, 8))) == is_packed
+
+
+def test_a_small_picture_is_not_worth_packing(tmp_path):
+    picture = floats(1, 8, 8, 8)
+    nodes = nodes_for(lambda x: tf.nn.conv2d(x, floats(5, 5, 8, 1), 1, "SAME"), tmp_path, picture, shape=picture.shape)
+    assert "If" not in nodes
 
 
 @pytest.mark.parametrize(

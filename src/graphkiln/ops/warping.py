@@ -160,7 +160,7 @@ def _within(axes: list[Axis], *places: Value) -> Value:
     tests = (
         op.And(op.GreaterOrEqual(at, 0), op.LessOrEqual(at, _last(axis))) for axis, at in zip(axes, places, strict=True)
     )
-    return op.Unsqueeze(op.And(*tests), [3])
+    return op.And(*(op.Unsqueeze(test, [3]) for test in tests))
 
 
 def _reader(op: Op, x: Value, pictures: Value, axes: list[Axis]) -> Reader:

@@ -4,27 +4,54 @@ import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import Builder
-from graphkiln.ir.values import constant_of, dtype_of, made_by, operands, shape_of
+from graphkiln.ir.values import attributes, constant_of, dtype_of, inverse, made_by, operands, shape_of
 from graphkiln.rewrite.driver import apply_rules, rule
+from graphkiln.rewrite.layout import merge_transposes
+from graphkiln.runtime.cpu.narrow_convolutions import fill_lanes
 
 _SHORTEST_FAST_ROW = 16  # elements
 
 
 def with_fast_kernels(graph: Graph) -> Graph:
-    apply_rules(graph, [_whole_rows, _parametric_relu])
+    apply_rules(graph, [_whole_rows, _parametric_relu, _softmax_across_planes, merge_transposes, fill_lanes])
     return graph
 
 
-@rule("Add", "Div", "Mul", "Sub")
+def _has_short_rows(value: Value) -> bool:
+    """Whether it is like a picture: many pixels, each of a few channels."""
+    *outer, width, channels = (None, None, *(shape_of(value) or ()))
+    is_narrow = isinstance(width, int) and width < _SHORTEST_FAST_ROW
+    return len(outer) > 2 and not is_narrow and isinstance(channels, int) and 1 < channels < _SHORTEST_FAST_ROW
+
+
+@rule("Add", "Div", "Mul", "Sub", "Where")
 def _whole_rows(op: Builder, node: Node) -> Value | None:
-    """A mean for each of three colours would be broadcast three elements at a time. A whole row of them is not."""
-    pictures, colours = operands(node)[0], constant_of(operands(node)[1])
-    *outer, width, channels = (None, None, *(shape_of(pictures) or ()))
-    if colours is None or len(outer) < 3 or not isinstance(width, int) or made_by(pictures, "MatMul"):
+    """A mean for each of three colours, or a weight for each column, would be broadcast three elements at a time.
+
+    A whole row of them is not.
+    """
+    inputs = operands(node)
+    pictures = next(filter(_has_short_rows, inputs), None)
+    if pictures is None or made_by(pictures, "MatMul") or not any(map(_is_small_part, inputs)):
         return None
-    if colours.shape[-1:] != (channels,) or not 1 < colours.size == channels < _SHORTEST_FAST_ROW <= width:
-        return None
-    return op.emit(node.op_type, [pictures, np.tile(colours, (width, 1))])[0]
+
+    def widened(value: Value) -> Value:
+        if not _is_small_part(value):
+            return value
+        if both := made_by(value, "And"):
+            return op.And(*map(widened, operands(both)))
+        return op.Expand(value, op.Shape(pictures, start=-2))
+
+    return op.emit(node.op_type, list(map(widened, inputs)))[0]
+
+
+def _is_small_part(value: Value) -> bool:
+    """Whether it is the same for each row of a picture, and varies by column or by channel, but not by both."""
+    if both := made_by(value, "And"):
+        return any(map(_is_small_part, operands(both)))
+    shape = shape_of(value)
+    height, width, channels = (1, 1, 1, *(shape or ()))[-3:]
+    return shape is not None and height == 1 and (width == 1) != (channels == 1)
 
 
 @rule("Where")
@@ -34,7 +61,26 @@ def _parametric_relu(op: Builder, node: Node) -> Value | None:
     test, product = made_by(condition, "Greater"), made_by(negative, "Mul")
     if test is None or product is None or test.inputs[0] is not x or x not in product.inputs:
         return None
-    zero, slope = constant_of(test.inputs[1]), constant_of(product.inputs[product.inputs[0] is x])
+    factor = operands(product)[product.inputs[0] is x]
+    row = made_by(factor, "Expand")  # as `_whole_rows` leaves it
+    zero, slope = constant_of(test.inputs[1]), constant_of(row.inputs[0] if row else factor)
     if dtype_of(x) != np.float32 or zero is None or zero.any() or slope is None or not np.isfinite(slope).all():
         return None
-    return op.Add(op.Relu(x), op.Mul(op.Min(x, zero), slope))
+    return op.Add(op.Relu(x), op.Mul(op.Min(x, zero), factor))
+
+
+@rule("Softmax")
+def _softmax_across_planes(op: Builder, node: Node) -> Value | None:
+    """A few classes for each pixel would be taken one pixel at a time. With channels first, whole planes are."""
+    x = node.inputs[0]
+    if x is None or dtype_of(x) != np.float32 or attributes(node).get("axis", -1) != -1 or not _has_short_rows(x):
+        return None
+    *_, classes = shape = shape_of(x) or ()
+    order = [0, len(shape) - 1, *range(1, len(shape) - 1)]
+    planes = op.Transpose(x, perm=order)
+
+    def each_plane(value: Value) -> list[Value]:
+        return list(op.emit("Split", [value], {"axis": 1, "num_outputs": classes}, outputs=int(classes)))
+
+    powers = op.Exp(op.Sub(planes, op.Max(*each_plane(planes))))
+    return op.Transpose(op.Div(powers, op.Sum(*each_plane(powers))), perm=inverse(order))

@@ -23,12 +23,15 @@ def _fresh() -> np.random.Generator:
 def _fractions(bits: np.ndarray, dtype_name: str) -> np.ndarray:
     """From as many of the low bits as the type holds, so that none is rounded up to 1."""
     steps = 2 ** int(ml_dtypes.finfo(dtype_name).nmant)
-    return (bits & (steps - 1)) / steps
+    return np.multiply(bits & (steps - 1), 1 / steps, dtype=np.float64 if dtype_name == "float64" else np.float32)
 
 
 @runs("RandomUniform")
 def uniform(shape: np.ndarray, *, dtype_name: str) -> np.ndarray:
-    return _fractions(_fresh().integers(2**63, size=check_size(shape)), dtype_name)
+    sizes, word = check_size(shape), np.dtype(np.int64 if dtype_name == "float64" else np.int32)
+    count = math.prod(sizes)
+    bits = _fresh().bit_generator.random_raw(-(-count * word.itemsize // 8)).view(word)
+    return _fractions(bits[:count].reshape(sizes), dtype_name)
 
 
 @runs("RandomUniformInt")
@@ -126,6 +129,6 @@ def stateless_integers(
 def stateless_normal(shape: np.ndarray, key: np.ndarray, counter: np.ndarray, *, dtype_name: str) -> np.ndarray:
     """By the Box-Muller transform, in pairs."""
     count, source = math.prod(check_size(shape)), "float64" if dtype_name == "float64" else "float32"
-    first, second = _fractions(_stream(key, counter, count + count % 2, source), source).reshape(-1, 2).T
+    first, second = _fractions(_stream(key, counter, count + count % 2, source), source).astype(float).reshape(-1, 2).T
     radius, angle = np.sqrt(-2 * np.log(np.maximum(first, 1e-7))), (2 * np.pi * second).astype(source)
     return np.stack([np.sin(angle) * radius, np.cos(angle) * radius], 1).reshape(-1)[:count].reshape(shape)

@@ -64,16 +64,32 @@ def spectrogram(audio: np.ndarray, *, window: int, stride: int, length: int, squ
     if samples < window:
         return np.zeros((channels, 0, length // 2 + 1))
     frames = np.lib.stride_tricks.sliding_window_view(audio.T, window, axis=1)[:, ::stride]
-    spectra = np.fft.rfft(frames * np.hanning(window + 1)[:-1], length)
+    spectra = np.fft.rfft(frames * _hann(window), length)
     power = spectra.real**2 + spectra.imag**2
     return power if squared else np.sqrt(power)
 
 
+@functools.lru_cache(maxsize=16)
+def _hann(size: int) -> np.ndarray:
+    return np.hanning(size + 1)[:-1]
+
+
 @computes("Mfcc")
 def mfcc(power: np.ndarray, rate: np.ndarray, *, low: float, high: float, bands: int, count: int) -> np.ndarray:
-    energies = np.sqrt(power, dtype=np.float64) @ _mel_filters(power.shape[2], int(rate), low, high, bands)
-    cosines = np.cos(np.outer(np.arange(bands) + 0.5, np.arange(count)) * np.pi / bands) * np.sqrt(2 / bands)
-    return np.log(np.maximum(energies, _QUIETEST_BAND)) @ cosines
+    energies = _frame_by_frame(
+        np.sqrt(power, dtype=np.float64), _mel_filters(power.shape[2], int(rate), low, high, bands)
+    )
+    return _frame_by_frame(np.log(np.maximum(energies, _QUIETEST_BAND)), _cosines(bands, count))
+
+
+def _frame_by_frame(frames: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """One large product would wake BLAS's threads, which then spin on the cores that the next segment needs."""
+    return (frames[..., None, :] @ matrix)[..., 0, :]
+
+
+@functools.lru_cache(maxsize=16)
+def _cosines(bands: int, count: int) -> np.ndarray:
+    return np.cos(np.outer(np.arange(bands) + 0.5, np.arange(count)) * np.pi / bands) * np.sqrt(2 / bands)
 
 
 @functools.lru_cache(maxsize=16)
