@@ -106,5 +106,5 @@ def test_weights_alone_and_a_truncated_file(tmp_path):
 def test_without_the_extra_it_says_so(tmp_path, monkeypatch):
     h5py.File(tmp_path / "model.h5", "w").close()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ModelError, match=r"pip install 'graphkiln\[tensorflow\]'"):
+    with pytest.raises(ModelError, match=r"pip install .*'keras>="):
         graphkiln.load(tmp_path / "model.h5")

@@ -57,9 +57,9 @@ def test_without_tensorflow_the_refusal_names_the_extra(tmp_path, monkeypatch):
     traced = trace(between_layers, [X])
     traced.load(tmp_path, device="cpu").save(tmp_path / "saved.engine")
     monkeypatch.setattr(fallback, "is_installed", lambda: False)
-    with pytest.raises(UnsupportedError, match=r"Zeta: .* without the `tensorflow` extra, at 'odd'"):
+    with pytest.raises(UnsupportedError, match=r"Zeta: .* without the `tensorflow` extra, at 'odd'\n.*pip install"):
         traced.load(tmp_path, device="cpu")
-    with pytest.raises(UnsupportedError, match=r"'odd' cannot run: it needs TensorFlow; install graphkiln\[tensorflow"):
+    with pytest.raises(UnsupportedError, match=r"'odd' cannot run: it needs TensorFlow; .*pip install .*'tensorflow>="):
         graphkiln.load(tmp_path / "saved.engine", device="cpu")
 
 

@@ -11,7 +11,7 @@ import zipfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.errors import ModelError, UnsupportedError, install_command
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 REFUSED = 3
@@ -36,8 +36,8 @@ def export(path: Path) -> TemporaryDirectory[str]:
     """A folder that holds the model as a SavedModel."""
     if not all(map(importlib.util.find_spec, ("keras", "tensorflow"))):
         raise UnsupportedError(
-            f"{path} is a Keras file, which only Keras can read. Add it with: pip install 'graphkiln[tensorflow]'. "
-            "Or export the model as a SavedModel, which needs nothing more."
+            f"{path} is a Keras file, which only Keras can read. Export the model as a SavedModel, which needs "
+            f"nothing more, or add Keras with: {install_command('tensorflow')}"
         )
     folder = TemporaryDirectory(prefix="graphkiln-")
     settings = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from graphkiln.errors import ModelError
+from graphkiln.errors import ModelError, install_command
 from graphkiln.formats.keras import REFUSED
 from graphkiln.formats.keras_safety import ADVICE, check_config, check_weights
 
@@ -52,7 +52,7 @@ def _keras_that_wrote(version: str) -> Any:
     try:
         return importlib.import_module("tf_keras")
     except ModuleNotFoundError:
-        raise ModelError(f"Keras {version} wrote it. Add that with: pip install 'graphkiln[tensorflow]'.") from None
+        raise ModelError(f"Keras {version} wrote it. Add that with: {install_command('tensorflow')}") from None
 
 
 def _named_inputs(model: Any) -> list[tuple[Any, str]]:

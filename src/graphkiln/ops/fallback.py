@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir
 from onnx_ir import Value
 
-from graphkiln.errors import InputError, ModelError, UnsupportedError
+from graphkiln.errors import InputError, ModelError, UnsupportedError, install_command
 from graphkiln.formats.schemas import tensorflow as pb
 from graphkiln.formats.tensors import TfType, encode_tensor
 from graphkiln.ir.effects import IN_TENSORFLOW, STATEFUL_IN_TENSORFLOW
@@ -43,7 +43,7 @@ def is_installed() -> bool:
 
 def tensorflow() -> Any:
     if not is_installed():
-        raise UnsupportedError("it needs TensorFlow; install graphkiln[tensorflow]")
+        raise UnsupportedError(f"it needs TensorFlow; add that with `{install_command('tensorflow')}`")
     is_ours = "tensorflow" not in sys.modules
     tf = importlib.import_module("tensorflow")
     if is_ours:  # at its first op, it would take all of the GPU's memory

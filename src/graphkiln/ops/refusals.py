@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from graphkiln.errors import ModelError, UnsupportedError, listing
+from graphkiln.errors import ModelError, UnsupportedError, install_command, listing
 from graphkiln.tfgraph import Node
+
+NEEDS_TENSORFLOW = "this op is not supported without the `tensorflow` extra"
 
 
 class Refusals:
@@ -32,6 +34,8 @@ class Refusals:
         if groups:
             is_sound = all(isinstance(error, UnsupportedError) for _, error in refused.values())
             lines = [f"  {reason}, at {listing(names, limit=len(names))}" for reason, names in groups.items()]
+            if any(NEEDS_TENSORFLOW in reason for reason in groups):
+                lines.append(f"Add the extra with: {install_command('tensorflow')}")
             kind = UnsupportedError if is_sound else ModelError
             raise kind("\n".join([f"Cannot convert {len(refused)} of the model's nodes:", *lines]))
 

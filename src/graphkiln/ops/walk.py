@@ -14,7 +14,7 @@ from graphkiln.ops import fallback, handles, lists
 from graphkiln.ops.forbidden import why_forbidden
 from graphkiln.ops.operands import scalar
 from graphkiln.ops.ranks import lower_at_any_rank
-from graphkiln.ops.refusals import Refusals
+from graphkiln.ops.refusals import NEEDS_TENSORFLOW, Refusals
 from graphkiln.ops.registry import LOWERINGS, Op
 from graphkiln.tfgraph import Node, Ref
 from graphkiln.tfgraph.regions import Arm, Branch, Loop, Region
@@ -190,7 +190,7 @@ def _finals(op: Op, go: Value, body: control.Body, are_stacked: Sequence[bool]) 
 
 def _check_lowering(node: Node) -> None:
     if node.op not in LOWERINGS:
-        raise UnsupportedError(why_forbidden(node.op) or "this op is not supported without the `tensorflow` extra")
+        raise UnsupportedError(why_forbidden(node.op) or NEEDS_TENSORFLOW)
     if objection := LOWERINGS[node.op].objection(node):
         raise UnsupportedError(objection)
 

@@ -50,7 +50,7 @@ def has_driver() -> bool:
     return _driver_status() == 0
 
 
-def require_gpu() -> None:
+def require_gpu(otherwise: str = "") -> None:
     if (status := _driver_status()) == 0:
         return
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -63,7 +63,7 @@ def require_gpu() -> None:
             "This machine has an NVIDIA GPU, but no driver offers it. Install one until `nvidia-smi` lists the card. "
             "A container also needs `docker run --gpus all`."
         )
-    raise DeviceError("No NVIDIA GPU was found. Check that `nvidia-smi` lists one, or use --device cpu.")
+    raise DeviceError(f"No NVIDIA GPU was found. Check that `nvidia-smi` lists one.{otherwise}")
 
 
 def _driver_status() -> int | None:
@@ -99,7 +99,7 @@ def _open_tensorrt(precision: str) -> "TensorRtBackend":
 
 def _open_cuda(device: str, precision: str) -> "CudaBackend":
     if device not in INTERPRETERS:
-        require_gpu()
+        require_gpu(otherwise=" To do without, use --device cpu.")
     if not all(importlib.util.find_spec(name) for name in ("cuda", "joblib", "torch", "triton")):
         raise DeviceError(f"The GPU engine is not installed. Add it with: {install_command('gpu')}")
     from graphkiln.runtime.cuda.backend import CudaBackend

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.errors import DeviceError, InputError, listing
-from graphkiln.runtime.devices import has_driver
+from graphkiln.errors import DeviceError, InputError, install_command, listing
+from graphkiln.runtime.devices import require_gpu
 from graphkiln.runtime.tensorrt import library
 from graphkiln.signature import Signature, shape_text
 
 
 def check_card() -> None:
-    if not has_driver():
-        raise DeviceError("No NVIDIA GPU was found, so TensorRT cannot run here.")
+    require_gpu()
     if not importlib.util.find_spec("cuda"):
-        raise DeviceError("TensorRT needs cuda-bindings to run. Add it with: pip install 'graphkiln[tensorrt]'")
+        raise DeviceError(f"TensorRT needs cuda-bindings to run. Add it with: {install_command('tensorrt')}")
 
 
 def _cuda(function: str, *arguments: Any) -> Any:

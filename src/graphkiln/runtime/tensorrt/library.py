@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from graphkiln.errors import DeviceError, InputError, listing
+from graphkiln.errors import DeviceError, InputError, install_command, listing
 
 _TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 _OLDEST = 10
@@ -21,7 +21,7 @@ _listeners: dict[object, list[str]] = {}
 @functools.cache
 def module() -> Any:
     if not (name := next(filter(importlib.util.find_spec, _TITLES), None)):
-        raise DeviceError("TensorRT is not installed. Add it with: pip install 'graphkiln[tensorrt]'")
+        raise DeviceError(f"TensorRT is not installed. Add it with: {install_command('tensorrt')}")
     try:
         trt = importlib.import_module(name)
     except (ImportError, OSError) as error:
