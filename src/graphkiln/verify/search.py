@@ -1,8 +1,9 @@
 """Find which layers cannot take a precision. This runs on the CPU, whichever device the plan is for."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from onnx_ir import Graph
 
@@ -18,6 +19,8 @@ from graphkiln.runtime.executor import Executor
 from graphkiln.samples import Arrays
 from graphkiln.verify.measures import Errors
 from graphkiln.verify.progress import shown
+
+log = logging.getLogger(__name__)
 
 
 class Search:
@@ -40,17 +43,19 @@ class Search:
         layers = layers_in(self._applied(scheme, self._model.graph), scheme.precision)
         if len(layers) < 2:
             return None
+        log.info("Looking for a mixed plan, which can take minutes. A named --precision needs no search.")
         alone = {name: _excepting(scheme, [other for other in layers if other != name]) for name in layers}
         errors = {name: self._error(alone[name]) for name in shown(layers, "Ranking layers", len(layers))}
         ranked = sorted(layers, key=lambda name: -errors[name])
+        passes_but_for = cache(lambda count: passes(_excepting(scheme, ranked[:count])))
         most, count = len(ranked) // 2, 1
-        while not passes(_excepting(scheme, ranked[:count])):
-            if count == most:
-                return None
+        if not passes_but_for(count) and not passes_but_for(most):  # then any between would pass only by luck
+            return None
+        while not passes_but_for(count):
             count = min(max(count + 1, count * 3 // 2), most)
         # The first plan that passes only just does, and tends to fail on other samples.
         safer = min(count * 3 // 2, most)
-        count = safer if safer > count and passes(_excepting(scheme, ranked[:safer])) else count
+        count = safer if passes_but_for(safer) else count
         return _excepting(scheme, ranked[:count])
 
     def _applied(self, scheme: Scheme, graph: Graph) -> Graph:
