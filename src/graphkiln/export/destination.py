@@ -10,7 +10,8 @@ from graphkiln.formats.locate import model_files
 
 
 def check_destination(output: Path, source: Path, *, is_folder: bool) -> None:
-    if not output.parent.is_dir():
+    """A folder's parents are made with it, as for `models/classifier/1`."""
+    if not (_nearest_parent(output) if is_folder else output.parent).is_dir():
         raise InputError(f"Cannot write {output}: there is no folder {output.parent}.")
     if not output.exists():
         return
@@ -27,9 +28,14 @@ def staged(output: Path) -> Iterator[Path]:
     """A path to write a file or a folder at. At the end it becomes `output`, and what lies beside it moves too."""
     output = output.resolve()
     try:
-        with tempfile.TemporaryDirectory(".partial", ".", output.parent) as folder:
+        with tempfile.TemporaryDirectory(".partial", ".", _nearest_parent(output)) as folder:
             yield Path(folder, output.name)
+            output.parent.mkdir(parents=True, exist_ok=True)
             for path in sorted(Path(folder).iterdir(), key=lambda each: each.name == output.name):
                 path.replace(output.with_name(path.name))
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror or error}.") from None
+
+
+def _nearest_parent(output: Path) -> Path:
+    return next(filter(Path.exists, output.parents), output.parent)
