@@ -1,7 +1,8 @@
-"""What a user is told when an extra or a GPU is missing."""
+"""The command starts at once, and says what to do when an extra or a GPU is missing."""
 
 import importlib.metadata
 import shlex
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +11,14 @@ import pytest
 from graphkiln import DeviceError
 from graphkiln.errors import install_command
 from graphkiln.runtime import devices
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "graphkiln.cli", "--help"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "typer" in imported
+    assert imported & {"aiohttp", "google.protobuf", "grpc", "numpy", "onnx", "rich"} == set()
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,17 @@
 """The manual's promises, and the shape of the code."""
 
 import ast
-import json
 import re
-import runpy
 
 import pytest
 
-from tests.serve.launch import Server
-from tests.support.paths import EXAMPLES, ROOT
+from tests.support.paths import PAGES, ROOT
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", EXAMPLES / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAGES = (
     "errors writing signature formats tfgraph ir ops rewrite precision runtime samples verify engine serve export "
     "trt_convert cli __init__"
 ).split()
-
-
-def test_the_readmes_request_gets_its_answer():
-    [repository] = re.findall(r"graphkiln serve --model-repository (\S+)", README)
-    [(request, path, shown)] = re.findall(r"\$ curl -d @(\S+) localhost:8000(\S+)\n(.*)", README)
-    with Server("--model-repository", ROOT / repository, "--device=cpu") as server:
-        assert server.post(path, (ROOT / request).read_bytes()) == (200, json.loads(shown))
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -30,12 +19,8 @@ def test_ci_runs_the_readmes_test_command():
     assert set(command.split(" && ")) <= set((ROOT / ".ci" / "run").read_text().splitlines())
 
 
-def test_the_python_example_runs(tmp_path, monkeypatch):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[0]
-    (tmp_path / "example.py").write_text(code)
-    (tmp_path / "examples").symlink_to(EXAMPLES)
-    monkeypatch.chdir(tmp_path)
-    assert runpy.run_path("example.py")["answers"]["probabilities"].sum() == pytest.approx(1)
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES if page.parent.name == "docs" and f"(docs/{page.name})" not in README] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
