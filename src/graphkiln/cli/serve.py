@@ -1,6 +1,7 @@
 """`graphkiln serve`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from typer.core import TyperCommand
 
 from graphkiln.cli.options import Options, takes_model_options
 from graphkiln.errors import InputError
+from graphkiln.serve.files.store import location
 from graphkiln.serve.flags import translate
 from graphkiln.serve.settings import Address, ControlMode, Settings
 
@@ -23,11 +25,18 @@ class ServeCommand(TyperCommand):
             parsed = self.make_parser(ctx).parse_args(list(arguments))[0]
             return any(isinstance(parsed.get(source), str | list) for source in _SOURCES)
 
-        return super().parse_args(ctx, translate(args, has_model, os.environ))
+        rest = super().parse_args(ctx, translate(args, has_model, os.environ))
+        if ctx.params.get("replicas") and ctx.params.get("op_library"):
+            raise InputError("--op-library cannot be given with --replicas, which would not have its code.")
+        return rest
 
 
 def _option(help: str, **keywords: Any) -> Any:
     return typer.Option(help=help, **keywords)
+
+
+def _place(what: str) -> Any:
+    return typer.Option(help=f"{what}: on disk, or at s3:// or gs://.", metavar="PATH")
 
 
 def _port(what: str) -> Any:
@@ -38,10 +47,10 @@ def _port(what: str) -> Any:
 def serve(
     options: Options,
     model: Annotated[
-        Path | None, typer.Argument(metavar="[MODEL]", help="A model, an engine or a folder of versions.")
+        str | None, typer.Argument(metavar="[MODEL]", help="A model, an engine or a folder of versions.")
     ] = None,
     model_name: Annotated[str | None, _option("The name for MODEL or --model-base-path.")] = None,
-    model_repository: Annotated[list[Path] | None, _option("A folder of models, as Triton has them.")] = None,
+    model_repository: Annotated[list[str] | None, _place("A folder of models, as Triton has them")] = None,
     model_control_mode: Annotated[
         ControlMode, _option("Load at start only, on changes, or at clients' command.")
     ] = "none",
@@ -51,8 +60,8 @@ def serve(
     default_max_batch_size: Annotated[
         int | None, _option("For models whose config gives none.", min=0, max=2**20)
     ] = None,
-    model_base_path: Annotated[Path | None, _option("A folder of versions, as TF Serving has them.")] = None,
-    model_config_file: Annotated[Path | None, _option("TF Serving's list of models.")] = None,
+    model_base_path: Annotated[str | None, _place("A folder of versions, as TF Serving has them")] = None,
+    model_config_file: Annotated[str | None, _place("TF Serving's list of models")] = None,
     model_config_poll_secs: Annotated[float, _option("The time between readings of that list; 0 is never.")] = 0,
     version_poll_secs: Annotated[float, _option("The time between looks in a folder of versions; 0 is never.")] = 1,
     batching_parameters_file: Annotated[Path | None, _option("TF Serving's batching parameters.")] = None,
@@ -72,6 +81,13 @@ def serve(
     metrics_address: Annotated[str | None, _option("In place of --address.")] = None,
     metrics_port: Annotated[int, _port("metrics")] = 8002,
     workers: Annotated[int, _option("Processes that parse requests; 0 leaves it to the engines'.", min=0, max=64)] = 0,
+    replicas: Annotated[
+        str | None, _option("Run the engines on Ray Serve, in N replicas or a range.", metavar="N|N..M")
+    ] = None,
+    autoscaling: Annotated[list[str] | None, _option("A setting of Ray Serve's.", metavar="KEY=VALUE")] = None,
+    gpu_share: Annotated[float | None, _option("The part of a GPU for a replica; by default 1.", min=0, max=1)] = None,
+    cpu_share: Annotated[float, _option("The cores that Ray counts for a replica.", min=0)] = 1,
+    ray_address: Annotated[str | None, _option("A Ray cluster to join; by default a private one is started.")] = None,
     token_file: Annotated[Path | None, _option("A file with the bearer token that clients must send.")] = None,
     tls_certificate: Annotated[Path | None, _option("The server's certificate chain, as PEM.")] = None,
     tls_key: Annotated[Path | None, _option("Its private key.")] = None,
@@ -97,6 +113,7 @@ def serve(
     The flags of tritonserver and tensorflow_model_server are accepted too.
     """
     given = dict(locals())
+    from graphkiln.serve.files.mirror import local_path
     from graphkiln.serve.server import serve
 
     same_name = {name: given[name] for name in Settings.__dataclass_fields__ if given.get(name) is not None}
@@ -107,12 +124,25 @@ def serve(
     }
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (it never raises)
     derived: dict[str, Any] = {
+        "model": local_path(location(model)) if model else None,
+        "model_base_path": location(model_base_path) if model_base_path else None,
+        "model_config_file": location(model_config_file) if model_config_file else None,
+        "model_repository": [location(text) for text in model_repository or ()],
         "load_options": options,
+        "replicas": None if replicas is None else _read_replicas(replicas),
         "grpc_options": grpc_option or (),
         "token": _read_token(token_file) if token_file else None,
         "cache_dir": (cache_dir or cache_home / "graphkiln" / "engines") if cache else None,
     }
     serve(Settings(**same_name | listeners | derived))
+
+
+def _read_replicas(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})(?:\.\.(\d{1,6}))?", text)
+    least, most = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 1 <= least <= most:
+        raise InputError(f"--replicas is {text!r}, but must be 1 or more, or a range such as 1..4.")
+    return least, most
 
 
 def _read_token(path: Path) -> str:

@@ -4,8 +4,8 @@ Most of Triton's flags are ours too. The tables hold the rest: each is renamed, 
 """
 
 import logging
+import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from graphkiln.errors import InputError, UnsupportedError, listing
 
@@ -126,7 +126,7 @@ def translate(
         name = environment.get("MODEL_NAME", "model")
         ours = [
             f"--model-name={name}",
-            f"--model-base-path={Path(environment.get('MODEL_BASE_PATH', '/models'), name)}",
+            f"--model-base-path={posixpath.join(environment.get('MODEL_BASE_PATH', '/models'), name)}",
             *ours,
         ]
     elif "port" not in theirs and not any("_" in name for name in theirs):

@@ -6,16 +6,21 @@ import logging
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.errors import DeviceError, GraphkilnError, InputError, listing
 from graphkiln.serve import process
 from graphkiln.serve.core.core import Core
 from graphkiln.serve.listeners import Listeners
+from graphkiln.serve.replicas.cluster import connected
 from graphkiln.serve.settings import SHARED_OPTIONS, Address, Settings
 from graphkiln.serve.workers.pool import Worker
+
+if TYPE_CHECKING:
+    from graphkiln.serve.replicas.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +31,21 @@ def serve(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM. Call it from the main thread."""
     _check(settings)
     process.start_logging(settings)
-    process.run(_live(_with_ports_chosen(settings)))
+    settings = _with_ports_chosen(settings)
+    with _fleet(settings) as fleet:
+        process.run(_live(settings, fleet))
+
+
+@contextmanager
+def _fleet(settings: Settings) -> Iterator["Fleet | None"]:
+    if not settings.replicas:
+        yield None
+        return
+    with connected(settings.ray_address):
+        from graphkiln.serve.replicas.fleet import Fleet
+
+        with closing(Fleet(settings)) as fleet:
+            yield fleet
 
 
 def _check(settings: Settings) -> None:
@@ -38,6 +57,11 @@ def _check(settings: Settings) -> None:
         raise InputError(f"{listing(stray)} can be given for a single model only. In a repository, use config.pbtxt.")
     if not (settings.http or settings.grpc):
         raise InputError("With neither HTTP nor gRPC, no request could arrive.")
+    for key in ("autoscaling", "gpu_share", "cpu_share", "ray_address"):
+        if not settings.replicas and getattr(settings, key) != getattr(Settings, key):
+            raise InputError(f"--{key.replace('_', '-')} needs --replicas.")
+    if settings.replicas and settings.autoscaling and len(set(settings.replicas)) == 1:
+        raise InputError("--autoscaling needs a range of --replicas, such as 1..4.")
     if settings.workers and sys.platform != "linux":
         raise InputError("--workers needs Linux, which shares a port's connections among processes.")
 
@@ -60,7 +84,7 @@ def _with_ports_chosen(settings: Settings) -> Settings:
     return replace(settings, **chosen)  # type: ignore[arg-type]
 
 
-async def _live(settings: Settings) -> None:
+async def _live(settings: Settings, fleet: "Fleet | None") -> None:
     loop = asyncio.get_running_loop()
     ending: asyncio.Future[GraphkilnError | None] = loop.create_future()
 
@@ -74,7 +98,7 @@ async def _live(settings: Settings) -> None:
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(stop, end)
-    core = Core(settings, device_lost)
+    core = Core(settings, device_lost, fleet)
     own = Listeners(settings, core)
     workers = [Worker(settings, core) for _ in range(settings.workers)]
     fronts: list[Worker | Listeners] = [*workers, own]
@@ -83,7 +107,7 @@ async def _live(settings: Settings) -> None:
     async def work() -> None:
         await asyncio.gather(own.open_for_metrics(), *(front.open_for_inference() for front in workers or fronts))
         _announce(settings)
-        await asyncio.gather(_start_and_watch(core), *(worker.supervise() for worker in workers))
+        await asyncio.gather(_start_and_watch(core, fleet), *(worker.supervise() for worker in workers))
 
     working: asyncio.Future[Any] = asyncio.create_task(work())
     try:
@@ -97,10 +121,15 @@ async def _live(settings: Settings) -> None:
         await asyncio.gather(*(front.drain(settings.exit_timeout_secs) for front in fronts))
 
 
-async def _start_and_watch(core: Core) -> None:
-    await core.start()
-    log.info("Ready." if core.catalog().ready else "Started, but not ready: a model is not serving.")
-    await core.watch()
+async def _start_and_watch(core: Core, fleet: "Fleet | None") -> None:
+    async def models() -> None:
+        await core.start()
+        log.info("Ready." if core.catalog().ready else "Started, but not ready: a model is not serving.")
+        await core.watch()
+
+    if fleet:
+        await fleet.start()
+    await asyncio.gather(models(), *([fleet.watch(core.publish)] if fleet else []))
 
 
 def _announce(settings: Settings) -> None:

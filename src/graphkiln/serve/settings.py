@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from graphkiln.serve.files.store import Location
+
 ControlMode = Literal["none", "poll", "explicit"]
 
 SHARED_OPTIONS = ("device", "precision", "tags")
@@ -23,10 +25,11 @@ class Address:
 @dataclass(frozen=True)
 class Settings:
     model: Path | None = None
+    """For a URL, the place of its copy."""
     load_options: Mapping[str, Any] = field(default_factory=dict)
 
     # Triton's repositories
-    model_repository: Sequence[Path] = ()
+    model_repository: Sequence[Location] = ()
     model_control_mode: ControlMode = "none"
     load_model: Sequence[str] = ()
     repository_poll_secs: float = 15
@@ -35,8 +38,8 @@ class Settings:
 
     # TensorFlow Serving's models
     model_name: str | None = None
-    model_base_path: Path | None = None
-    model_config_file: Path | None = None
+    model_base_path: Location | None = None
+    model_config_file: Location | None = None
     model_config_poll_secs: float = 0
     version_poll_secs: float = 1
     batching_parameters_file: Path | None = None
@@ -70,6 +73,14 @@ class Settings:
     verify: bool = True
     force: bool = False
     cache_dir: Path | None = None
+
+    # Ray Serve
+    replicas: tuple[int, int] | None = None
+    """The least and the most. With None, the engines are in this process."""
+    autoscaling: Sequence[str] = ()
+    gpu_share: float | None = None
+    cpu_share: float = 1
+    ray_address: str | None = None
 
     # Lifetime
     exit_on_error: bool = True

@@ -4,17 +4,23 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.serve.core.batching import Arrays
 from graphkiln.serve.core.catalog import Catalog, Region, Servable
 from graphkiln.serve.core.repository import Hooks, Repository
 from graphkiln.serve.core.scheduler import Result
+from graphkiln.serve.core.version import Version, load_version
 from graphkiln.serve.errors import NotFoundError, UnavailableError
 from graphkiln.serve.files import models_config
-from graphkiln.serve.files.layout import Home, NoVersionError, Origin, check_names, lone_home, repository_homes
+from graphkiln.serve.files.layout import Home, NoVersionError, Origin, Source, check_names, lone_home, repository_homes
+from graphkiln.serve.files.mirror import origin_of
+from graphkiln.serve.process import in_daemon_thread
 from graphkiln.serve.settings import Settings
+
+if TYPE_CHECKING:
+    from graphkiln.serve.replicas.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +39,14 @@ class Front(Protocol):
 
 
 class Core:
-    def __init__(self, settings: Settings, on_device_lost: Callable[[GraphkilnError], None]) -> None:
+    def __init__(
+        self, settings: Settings, on_device_lost: Callable[[GraphkilnError], None], fleet: "Fleet | None" = None
+    ) -> None:
+        """With a fleet, the engines are in its replicas."""
         self.fronts: list[Front] = []
+        self._on_device_lost, self._fleet = on_device_lost, fleet
         self._settings = settings
-        self._repository = Repository(settings, Hooks(self.publish, self._rehearse, on_device_lost))
+        self._repository = Repository(settings, Hooks(self.publish, self._rehearse, self._load_version))
         self._changing = asyncio.Lock()
         self._regions: dict[str, Region] = {}
         self._started = self._stopping = False
@@ -49,7 +59,7 @@ class Core:
         for home in homes:
             self._repository.know(home)
         self._required = self._names_to_start_with(homes)
-        self._roots = [*settings.model_repository, *(home.path for home in self._configured)]
+        self._roots = [*settings.model_repository, *(origin_of(home.path) for home in self._configured)]
         self._roots += [settings.model_config_file.parent] if settings.model_config_file else []
         self._lone_names = {home.name for home in lone}
 
@@ -100,7 +110,8 @@ class Core:
     def catalog(self) -> Catalog:
         serving = Catalog(self._repository.entries())
         required = filter(self._repository.is_wanted, self._required) if self._settings.strict_readiness else ()
-        ready = self._started and not self._stopping and all(map(serving.is_serving, required))
+        can_run = self._fleet is None or self._fleet.running > 0
+        ready = self._started and not self._stopping and can_run and all(map(serving.is_serving, required))
         return Catalog(serving.models, ready, dict(self._regions))
 
     async def publish(self) -> None:
@@ -109,6 +120,11 @@ class Core:
     async def _rehearse(self, servable: Servable) -> None:
         for front in list(self.fronts):
             await front.rehearse(servable)
+
+    async def _load_version(self, serial: int, source: Source) -> Version:
+        if self._fleet:
+            return await self._fleet.load_version(serial, source)
+        return await in_daemon_thread(load_version, serial, source, self._settings, self._on_device_lost)
 
     # Polling
 
@@ -134,12 +150,12 @@ class Core:
                 log.error("%s", error)
 
     async def _poll_repositories(self) -> None:
-        homes = await asyncio.to_thread(repository_homes, self._settings.model_repository)
+        homes = await in_daemon_thread(repository_homes, self._settings.model_repository)
         for error in await self._replace("repository", homes, polling=True):
             log.error("%s", error)
 
     async def _poll_config_file(self) -> None:
-        homes = await asyncio.to_thread(models_config.configured_homes, self._settings)
+        homes = await in_daemon_thread(models_config.configured_homes, self._settings)
         if homes != self._configured:
             self._configured = homes
             for error in await self._replace("base path", homes, polling=False):
@@ -181,7 +197,7 @@ class Core:
     async def rescan(self) -> None:
         """Note the models that have been put in the repositories since the start."""
         if self._settings.model_control_mode == "explicit":
-            for home in await asyncio.to_thread(repository_homes, self._settings.model_repository):
+            for home in await in_daemon_thread(repository_homes, self._settings.model_repository):
                 self._repository.know(home)
             await self.publish()
 
@@ -200,8 +216,8 @@ class Core:
 
     async def reload_config(self, serialized: bytes) -> None:
         async def change() -> None:
-            homes = models_config.listed_homes(models_config.serving.ModelServerConfig.FromString(serialized))
-            models_config.check_confined(homes, self._roots)
+            listed = models_config.serving.ModelServerConfig.FromString(serialized)
+            homes = models_config.listed_homes(listed, self._roots)
             if errors := await self._replace("base path", homes, polling=False):
                 raise errors[0]
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.serve.core.catalog import UNLOADED, Catalog, Entry, Servable, Status
 from graphkiln.serve.core.ensemble import assemble, steps_of
-from graphkiln.serve.core.version import Version, load_version
+from graphkiln.serve.core.version import Version
 from graphkiln.serve.errors import blame, printable
 from graphkiln.serve.files.config import ENSEMBLE
-from graphkiln.serve.files.layout import Home, Source, read_sources
+from graphkiln.serve.files.layout import Home, Source, name_clash, read_sources
+from graphkiln.serve.files.mirror import discard, naming_urls
 from graphkiln.serve.process import in_daemon_thread, tidy_memory
 from graphkiln.serve.settings import Settings
 
@@ -43,7 +44,7 @@ class Hooks:
     publish: Callable[[], Awaitable[None]]
     """Gives every front end the new catalog, and returns once none can send a request by the old one."""
     rehearse: Callable[[Servable], Awaitable[None]]
-    device_lost: Callable[[GraphkilnError], None]
+    load_version: Callable[[int, Source], Awaitable[Version]]
 
 
 class Repository:
@@ -69,7 +70,9 @@ class Repository:
         """Note where a model is, without loading it."""
         model = self._models.setdefault(home.name, _Model(home))
         if model.home.origin != home.origin:
-            raise ModelError(f"Two models are named {home.name!r}: {model.home.path} and {home.path}.")
+            raise name_clash(model.home, home)
+        if model.home.path != home.path:
+            discard(model.home.path)
         model.home = replace(home, config_override=model.home.config_override)
 
     async def forget(self, name: str) -> None:
@@ -91,6 +94,8 @@ class Repository:
             members = {step.model for version in model.versions.values() for step in version.servable.members}
             model.wanted, model.fault, model.failed = False, "", {}
             await self._retire(model, list(model.versions))
+            if model.home.origin != "lone":  # which is fetched at the start only
+                discard(model.home.path)
             for member in members if with_members else ():
                 await self.unload(member, with_members)
 
@@ -117,7 +122,7 @@ class Repository:
     async def _read(self, model: _Model, polling: bool) -> list[Source] | None:
         previous = model.fault
         try:
-            sources = await asyncio.to_thread(read_sources, model.home, self._settings)
+            sources = await in_daemon_thread(read_sources, model.home, self._settings)
             model.fault = ""
         except GraphkilnError as error:
             model.fault = printable(str(error))
@@ -148,7 +153,7 @@ class Repository:
             await self._hooks.publish()
         log.info("Building %s.", source)
         try:
-            with blame(str(source)):
+            with naming_urls(), blame(str(source)):
                 version = await self._build(source, within)
         except GraphkilnError as error:
             model.failed[number] = source
@@ -175,7 +180,7 @@ class Repository:
     async def _build(self, source: Source, within: Sequence[str]) -> Version:
         serial = next(self._serials)
         if source.config.platform != ENSEMBLE:
-            return await in_daemon_thread(load_version, serial, source, self._settings, self._hooks.device_lost)
+            return await self._hooks.load_version(serial, source)
         within = [*within, source.config.name]
         for step in steps_of(source.config):
             if step.model in within:

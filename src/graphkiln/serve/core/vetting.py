@@ -11,6 +11,7 @@ from graphkiln.errors import ModelError
 from graphkiln.formats.locate import locate
 from graphkiln.runtime.devices import has_driver
 from graphkiln.serve.files.cache import load_engine
+from graphkiln.serve.files.mirror import with_urls
 from graphkiln.serve.settings import Settings
 from graphkiln.verify import screen
 
@@ -34,7 +35,7 @@ def vetted_engine(path: Path, options: Mapping[str, Any], settings: Settings, pr
         if faults and not settings.force:
             raise ModelError(f"{faults[0]} To serve it all the same, give --force.")
         for doubt in [*faults, *(each for each in findings if not each.certain)]:
-            log.warning("%s may give wrong answers. %s", path, doubt)
+            log.warning("%s may give wrong answers. %s", with_urls(str(path)), doubt)
         return prepare(engine)
 
     return load_engine(path, options, vet, settings.cache_dir, verifies)

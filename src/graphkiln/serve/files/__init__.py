@@ -1,1 +1,1 @@
-"""What is on disk: repositories, configs, warm-up requests and the engine cache."""
+"""What is on disk or in object storage: repositories, configs, warm-up requests and the engine cache."""

@@ -1,8 +1,9 @@
 """Finds models on disk, in Triton's layout or TensorFlow Serving's, and the versions of each that are to be served."""
 
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,14 @@ from graphkiln.errors import ModelError, listing
 from graphkiln.formats.locate import SAVED_MODEL_FILES
 from graphkiln.serve.errors import blame
 from graphkiln.serve.files.config import ENSEMBLE, PLATFORMS, Config, file_inside, read_config, read_text, triton
+from graphkiln.serve.files.mirror import Fetch, is_file_name, local_path, origin_of, read_through, with_urls
+from graphkiln.serve.files.store import Location, Url, list_folders
 from graphkiln.serve.settings import Settings
 
 _ENGINE_FILE = "model.engine"
 _MODEL_FILES = {"model.savedmodel": PLATFORMS["saved_model"], "model.graphdef": PLATFORMS["graphdef"]}
+_STRAY_FOLDERS = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_STRAY_FILES = (".DS_Store", "._", "Thumbs.db", "desktop.ini")  # A file manager writes them on a mere visit.
 
 Origin = Literal["repository", "base path", "lone"]
 
@@ -67,16 +72,28 @@ class Source:
 
 
 def lone_home(path: Path, name: str | None) -> Home:
+    def look(fetch: Fetch) -> None:
+        for marker in SAVED_MODEL_FILES:
+            fetch(path / marker)
+        if not _holds_versions(path):
+            fetch(path)
+
+    read_through(path, look)
+    if isinstance(place := origin_of(path), Url) and path.is_dir() and not any(path.iterdir()):
+        raise ModelError(f"Cannot read {place}: nothing is stored there.")
     own_name = Path(os.path.abspath(path)).name if path.is_dir() else path.stem  # noqa: PTH100 (a link keeps its name)
-    holds_versions = path.is_dir() and not _is_saved_model(path) and _numbered_folders(path)
-    return Home(name or own_name, path, "base path" if holds_versions else "lone")
+    return Home(name or own_name, path, "base path" if _holds_versions(path) else "lone")
 
 
-def repository_homes(repositories: Sequence[Path]) -> list[Home]:
+def _holds_versions(path: Path) -> bool:
+    return path.is_dir() and not _is_saved_model(path) and bool(_numbered_folders(path))
+
+
+def repository_homes(repositories: Sequence[Location]) -> list[Home]:
     homes = []
     for repository in repositories:
         with blame(f"the repository {repository}"):
-            homes += [Home(folder.name, folder, "repository") for folder in _subfolders(repository)]
+            homes += [Home(name, local_path(repository / name), "repository") for name in _folder_names(repository)]
     check_names(homes)
     return homes
 
@@ -85,7 +102,11 @@ def check_names(homes: Sequence[Home]) -> None:
     seen: dict[str, Home] = {}
     for home in homes:
         if (other := seen.setdefault(home.name, home)) is not home:
-            raise ModelError(f"Two models are named {home.name!r}: {other.path} and {home.path}.")
+            raise name_clash(other, home)
+
+
+def name_clash(one: Home, other: Home) -> ModelError:
+    return ModelError(with_urls(f"Two models are named {one.name!r}: {one.path} and {other.path}."))
 
 
 def read_sources(home: Home, settings: Settings) -> list[Source]:
@@ -94,25 +115,35 @@ def read_sources(home: Home, settings: Settings) -> list[Source]:
         config = triton.ModelConfig(name=home.name, version_policy={"latest": {"num_versions": 1}})
         return [Source(config, 1, home.origin, home.path.parent, home.path)]
     with blame(f"model {home.name!r}"):
-        config = read_config(home.path, settings.model_config_name, home.config_override)
-        if home.origin == "repository" and config.name not in ("", home.name):
-            raise ModelError(f"Its config names it {config.name!r}, but the name must be that of its folder.")
-        config.name = home.name
-        if home.version_policy is not None:
-            config.version_policy.CopyFrom(home.version_policy)
-        labels = _read_labels(home.path, config)
-        folders = _version_folders(home, config)
-        paths = {number: _model_path(folders[number], config) for number in _choose(folders, config.version_policy)}
-        return [
-            Source(config, number, home.origin, home.path, path, labels, folders[number], _stamps(folders[number]))
-            for number, path in paths.items()
-        ]
+        return read_through(home.path, lambda fetch: list(_sources(home, settings, fetch)))
+
+
+def _sources(home: Home, settings: Settings, fetch: Fetch) -> Iterator[Source]:
+    fetch(home.path / "config.pbtxt")
+    if settings.model_config_name:
+        fetch(home.path / "configs")
+    config = read_config(home.path, settings.model_config_name, home.config_override)
+    if home.origin == "repository" and config.name not in ("", home.name):
+        raise ModelError(f"Its config names it {config.name!r}, but the name must be that of its folder.")
+    config.name = home.name
+    if home.version_policy is not None:
+        config.version_policy.CopyFrom(home.version_policy)
+    if config.model_warmup:
+        fetch(home.path / "warmup")
+    labels = _read_labels(home.path, config, fetch)
+    folders = _version_folders(home, config, fetch)
+    for number in _choose(folders, config.version_policy):
+        fetch(folder := folders[number])
+        yield Source(
+            config, number, home.origin, home.path, _model_path(folder, config), labels, folder, _stamps(folder)
+        )
 
 
 def _stamps(version_folder: Path) -> frozenset[tuple[Path, int, int]]:
     stamps = set()
-    for folder, _, names in os.walk(version_folder, followlinks=True):
-        for name in names:
+    for folder, inner, names in os.walk(version_folder, followlinks=True):
+        inner[:] = [name for name in inner if not name.startswith(_STRAY_FOLDERS)]
+        for name in (name for name in names if not name.startswith(_STRAY_FILES)):
             with suppress(FileNotFoundError):  # A copy's temporary file may go at any moment.
                 status = Path(folder, name).stat()
                 # The time of the last change of status, since `cp -p` and `rsync` set that of the last write.
@@ -120,31 +151,40 @@ def _stamps(version_folder: Path) -> frozenset[tuple[Path, int, int]]:
     return frozenset(stamps)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    hidden = (".", "__MACOSX", "lost+found")
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(hidden))
+def _folder_names(folder: Location) -> list[str]:
+    names = (
+        list_folders(folder) if isinstance(folder, Url) else [path.name for path in folder.iterdir() if path.is_dir()]
+    )
+    return sorted(name for name in names if is_file_name(name) and not name.startswith(_STRAY_FOLDERS))
 
 
 def _is_saved_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in SAVED_MODEL_FILES)
 
 
-def _read_labels(folder: Path, config: Config) -> dict[str, list[str]]:
-    files = {output.name: output.label_filename for output in config.output if output.label_filename}
+def _read_labels(folder: Path, config: Config, fetch: Fetch) -> dict[str, list[str]]:
+    files = {each.name: file_inside(folder, each.label_filename) for each in config.output if each.label_filename}
+    for file in files.values():
+        fetch(file)
     # Not splitlines(), which would also break a label at a form feed or a Unicode separator.
-    lines = {name: read_text(file_inside(folder, file)).split("\n") for name, file in files.items()}
+    lines = {name: read_text(file).split("\n") for name, file in files.items()}
+    if empty := [files[name] for name, each in lines.items() if not "".join(each).strip()]:
+        raise ModelError(f"The label file {empty[0]} is empty.")
     return {name: [line.rstrip(" \t") for line in each] for name, each in lines.items()}
 
 
 def _numbered_folders(folder: Path) -> list[Path]:
-    return [path for path in _subfolders(folder) if re.fullmatch("[0-9]{1,18}", path.name)]
+    return [folder / name for name in _folder_names(folder) if re.fullmatch("[0-9]{1,18}", name)]
 
 
-def _version_folders(home: Home, config: Config) -> dict[int, Path]:
+def _version_folders(home: Home, config: Config, fetch: Fetch) -> dict[int, Path]:
     found = _numbered_folders(home.path)
-    if home.origin == "repository" and not any(map(_is_saved_model, found)):
-        # Triton passes over `02`, so where it would find a version to serve, we must find the same one.
-        found = [path for path in found if not re.match("0.", path.name)] or found
+    # Triton passes over `02`, so where it would find a version to serve, we must find the same one.
+    unpadded = [path for path in found if not re.match("0.", path.name)]
+    if home.origin == "repository" and 0 < len(unpadded) < len(found):
+        for path, marker in itertools.product(found, SAVED_MODEL_FILES):
+            fetch(path / marker)
+        found = found if any(map(_is_saved_model, found)) else unpadded
     folders: dict[int, Path] = {}
     for path in found:
         if (other := folders.setdefault(int(path.name), path)) != path:

@@ -7,8 +7,11 @@ from typing import Any
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.formats.schemas import Schema
+from graphkiln.serve.errors import blame
 from graphkiln.serve.files.config import read_message, triton
 from graphkiln.serve.files.layout import Home, Source, check_names
+from graphkiln.serve.files.mirror import Fetch, local_path, read_through
+from graphkiln.serve.files.store import Location, Url, location
 from graphkiln.serve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -18,7 +21,7 @@ serving = Schema("serving", package="tensorflow.serving")
 
 def configured_homes(settings: Settings) -> list[Home]:
     if settings.model_config_file:
-        homes = listed_homes(read_message(settings.model_config_file, serving.ModelServerConfig()))
+        homes = listed_homes(_read_list(settings.model_config_file))
         if not homes:  # It may be in the midst of being written, and must not unload every model.
             raise ModelError(f"{settings.model_config_file} lists no models.")
         return homes
@@ -29,23 +32,38 @@ def configured_homes(settings: Settings) -> list[Home]:
     return []
 
 
-def listed_homes(server_config: Any) -> list[Home]:
+def _read_list(place: Location) -> Any:
+    path = local_path(place)
+
+    def read(fetch: Fetch) -> Any:
+        fetch(path)
+        if isinstance(place, Url) and not path.is_file():
+            raise ModelError(f"Cannot read {place}: nothing is stored there.")
+        return read_message(path, serving.ModelServerConfig())
+
+    return read_through(path, read)
+
+
+def listed_homes(server_config: Any, roots: Sequence[Location] | None = None) -> list[Home]:
+    """A list that a client sends may name only what lies in `roots`, the folders that the server was given."""
     if server_config.HasField("custom_model_config"):
         raise UnsupportedError("The list of models sets 'custom_model_config', which graphkiln does not support.")
-    homes = [_home(entry) for entry in server_config.model_config_list.config]
+    homes = [_home(entry, roots) for entry in server_config.model_config_list.config]
     check_names(homes)
     return homes
 
 
-def _home(entry: Any) -> Home:
+def _home(entry: Any, roots: Sequence[Location] | None = None) -> Home:
     if not entry.name or not entry.base_path or "\0" in entry.base_path:
         raise InputError(f"Each listed model needs a name and a base_path, and {entry.name!r} lacks one.")
     if entry.model_platform not in ("", "tensorflow"):
         raise UnsupportedError(
             f"Model {entry.name!r} has the model_platform {entry.model_platform!r}, not 'tensorflow'."
         )
-    if ":/" in entry.base_path:
-        raise UnsupportedError(f"The base_path of {entry.name!r} is a URI. Mount or copy the model to a folder.")
+    with blame(f"model {entry.name!r}"):
+        place = location(entry.base_path)
+    if roots is not None and not any(_is_within(place, root) for root in roots):
+        raise InputError(f"The base_path of {entry.name!r} is outside the folders that this server was given.")
     if entry.HasField("logging_config"):
         raise UnsupportedError(f"Model {entry.name!r} sets 'logging_config', but graphkiln keeps no log of tensors.")
     policy = None
@@ -53,14 +71,13 @@ def _home(entry: Any) -> Home:
         policy = triton.ModelVersionPolicy(**{choice: {}})
         # The two servers number the choices differently, but the fields of each alike.
         getattr(policy, choice).MergeFromString(getattr(entry.model_version_policy, choice).SerializeToString())
-    return Home(entry.name, Path(entry.base_path), "base path", policy, dict(entry.version_labels))
+    return Home(entry.name, local_path(place, owner=entry.name), "base path", policy, dict(entry.version_labels))
 
 
-def check_confined(homes: Sequence[Home], roots: Sequence[Path]) -> None:
-    """A list of models that a client sends may name only what lies in the folders that the server was given."""
-    for home in homes:
-        if not any(home.path.resolve().is_relative_to(root.resolve()) for root in roots):
-            raise InputError(f"The base_path of {home.name!r} is outside the folders that this server was given.")
+def _is_within(place: Location, root: Location) -> bool:
+    if isinstance(place, Url):
+        return isinstance(root, Url) and place.is_within(root)
+    return isinstance(root, Path) and place.resolve().is_relative_to(root.resolve())
 
 
 def batching_parameters(source: Source, settings: Settings) -> Any:
