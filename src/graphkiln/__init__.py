@@ -1,11 +1,15 @@
 """Build fast engines from TensorFlow models, and serve them."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, UnsupportedError, VerificationError
 
 if TYPE_CHECKING:
     from graphkiln.engine import Engine, Thresholds, build, check, load, load_op_library
+
+# Or ONNX Runtime keeps an id for the machine, and reports to its maker from the moment it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "DeviceError",
