@@ -10,6 +10,14 @@ from typing import BinaryIO
 from graphkiln.errors import InputError
 
 
+def check_writable(path: Path) -> None:
+    """For a refusal before the work is done."""
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """What is written takes the place of `path` at the end. A failure leaves any earlier file as it was."""

@@ -132,6 +132,16 @@ def test_requests_by_line_from_windows(name, tmp_path):
     np.testing.assert_array_equal(read(tmp_path), X)
 
 
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [([[1, None], [2, 3]], "has a null"), ([[1, "NA"], [2, 3]], "has type string"), ([[1]], "has shape")],
+)
+def test_a_bad_request_is_named_by_its_line(row, cause, tmp_path):
+    (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"instances": [each]}) for each in (X[0].tolist(), row)))
+    with pytest.raises(InputError, match=rf"line 2 of .*log\.jsonl.* {cause}"):
+        read(tmp_path)
+
+
 def test_labels(tmp_path):
     (tmp_path / "windows.TXT").write_text("3 \n0\n\n", "utf-8-sig", newline="\r\n")
     np.savetxt(tmp_path / "floats.txt", [3, 0])

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import graphkiln
-from graphkiln.cli.options import Model, Options, Resize, SamplesPath, Scaling, takes_model_options
+from graphkiln.cli.options import AsJson, Model, Options, Resize, SamplesPath, Scaling, takes_model_options
 from graphkiln.cli.outputs import printable
 
 
@@ -20,7 +20,7 @@ def bench(
     resize: Resize = "stretch",
     batch: Annotated[int | None, typer.Option(min=1, max=2**16, help="The rows in each call.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep calling.")] = 2.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a model, and show where a call's time goes. With no samples, the inputs are random."""
     from graphkiln.engine.bench import measure, timed_inputs

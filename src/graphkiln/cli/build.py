@@ -7,8 +7,19 @@ from typing import Annotated
 import typer
 
 import graphkiln
-from graphkiln.cli.options import Model, Options, Resize, SamplesPath, Scaling, takes_model_options
-from graphkiln.cli.outputs import check_destination, printable
+from graphkiln.cli.options import (
+    AsJson,
+    CalibrationPath,
+    Force,
+    MaxError,
+    Model,
+    Options,
+    Resize,
+    SamplesPath,
+    Scaling,
+    takes_model_options,
+)
+from graphkiln.cli.outputs import check_destination, print_signature
 
 
 @takes_model_options
@@ -20,17 +31,17 @@ def build(
     scaling: Scaling = None,
     resize: Resize = "stretch",
     labels: Annotated[Path | None, typer.Option(help="Each sample's class: an .npy, or a number on each line.")] = None,
-    calibration: Annotated[Path | None, typer.Option(help="An earlier build's calibration file, or engine.")] = None,
+    calibration: CalibrationPath = None,
     calibrator: Annotated[str | None, typer.Option(help="max, percentile or entropy. By default, the best.")] = None,
     target: Annotated[str | None, typer.Option(help="cpu or cuda: the device to plan for, if not this one.")] = None,
     reference: Annotated[str, typer.Option(help="auto, tensorflow or graph.")] = "auto",
-    max_error: Annotated[float | None, typer.Option(help="Numeric error. By default, the precision's own.")] = None,
+    max_error: MaxError = None,
     min_confident_agreement: Annotated[float, typer.Option(help="On top-1, where the reference is sure.")] = 0.99,
     min_agreement: Annotated[float, typer.Option(help="On top-1 of all samples, and on detections.")] = 0.90,
     max_accuracy_loss: Annotated[float, typer.Option(help="Against --labels.")] = 0.01,
-    force: Annotated[bool, typer.Option("--force", help="Go on past a finding or a failed verification.")] = False,
+    force: Force = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a fuller report here.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Build an engine, verify it, and save it as one file. Exits with 1 if the model or the engine is wrong."""
     from rich.filesize import decimal
@@ -66,8 +77,6 @@ def build(
     if as_json:
         print(engine.report.to_json())
         return
-    for role, specs in (("Input", engine.inputs), ("Output", engine.outputs)):
-        for name, spec in specs.items():
-            print(printable(f"{role:11}{name}: {spec}"))
+    print_signature(engine.inputs, engine.outputs)
     print(engine.report)
     print(f"Built {written} for {engine.device} in {engine.precision}, in {time.monotonic() - started:.1f} s.")

@@ -2,12 +2,11 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
 
 import typer
 
 import graphkiln
-from graphkiln.cli.options import Model, Options, Resize, SamplesPath, Scaling, takes_model_options
+from graphkiln.cli.options import AsJson, Model, Options, Resize, SamplesPath, Scaling, takes_model_options
 
 FOUND_WRONG = 1
 
@@ -19,7 +18,7 @@ def check(
     samples: SamplesPath = None,
     scaling: Scaling = None,
     resize: Resize = "stretch",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Find out whether a model is healthy. Exits with 1 if it is not."""
     diagnosis = graphkiln.check(model, samples=samples, scaling=scaling, resize=resize, **options)

@@ -8,8 +8,18 @@ from typing import Annotated
 import typer
 
 import graphkiln
-from graphkiln.cli.options import Model, Options, Resize, SamplesPath, Scaling, takes_model_options
-from graphkiln.cli.outputs import check_destination, printable
+from graphkiln.cli.options import (
+    CalibrationPath,
+    Force,
+    MaxError,
+    Model,
+    Options,
+    Resize,
+    SamplesPath,
+    Scaling,
+    takes_model_options,
+)
+from graphkiln.cli.outputs import check_destination, print_signature, printable
 
 
 @takes_model_options
@@ -21,13 +31,13 @@ def export(
     samples: SamplesPath = None,
     scaling: Scaling = None,
     resize: Resize = "stretch",
-    calibration: Annotated[Path | None, typer.Option(help="An earlier build's calibration file, or engine.")] = None,
+    calibration: CalibrationPath = None,
     target: Annotated[str | None, typer.Option(help="cpu or cuda: where an ONNX file will run.")] = None,
     largest_part: Annotated[bool, typer.Option("--largest-part", help="Leave out the host ops.")] = False,
     compute_capability: Annotated[str | None, typer.Option(help="The card to build a plan for, as in 7.5.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Write nothing, and verify the plan at OUT.")] = False,
-    max_error: Annotated[float | None, typer.Option(help="Numeric error. By default, the precision's own.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Go on past a finding or a failed verification.")] = False,
+    max_error: MaxError = None,
+    force: Force = False,
 ) -> None:
     """Write the model for another runtime, and verify it there. Exits with 1 if the model or the export is wrong."""
     from graphkiln.export import export as exported
@@ -50,9 +60,7 @@ def export(
         force=force,
         **options,
     )
-    for role, specs in (("Input", result.signature.inputs), ("Output", result.signature.outputs)):
-        for name, spec in specs.items():
-            print(printable(f"{role:11}{name}: {spec}"))
+    print_signature(result.signature.inputs, result.signature.outputs)
     print(result.report or "The engine was saved without being verified.")
     print(*map(printable, result.notes), sep="\n")
     if not verify:

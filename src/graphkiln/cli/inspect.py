@@ -4,11 +4,11 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from graphkiln.cli.options import Model, Options, takes_model_options
+from graphkiln.cli.options import AsJson, Model, Options, takes_model_options
 from graphkiln.cli.outputs import printable
 from graphkiln.errors import listing
 
@@ -22,9 +22,7 @@ _BODIES = {"then_branch": "If true", "else_branch": "If false", "advance": "To c
 
 
 @takes_model_options
-def inspect(
-    model: Model, options: Options, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def inspect(model: Model, options: Options, as_json: AsJson = False) -> None:
     """Show what a model is, its signatures, and where each node runs and why."""
     from graphkiln.engine import inspection, pipeline
 

@@ -19,6 +19,10 @@ SAMPLES_HELP = "An .npz keyed by input name, an .npy, a folder of pictures, TFRe
 SamplesPath = Annotated[Path | None, typer.Option(help=SAMPLES_HELP)]
 Scaling = Annotated[str | None, typer.Option(help="For pictures as floats: 0..255, 0..1, -1..1, torch or caffe.")]
 Resize = Annotated[str, typer.Option(help="For pictures: stretch, or crop to the centre.")]
+CalibrationPath = Annotated[Path | None, typer.Option(help="An earlier build's calibration file, or engine.")]
+MaxError = Annotated[float | None, typer.Option(help="Numeric error. By default, the precision's own.")]
+Force = Annotated[bool, typer.Option("--force", help="Go on past a finding or a failed verification.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _model_options(

@@ -7,19 +7,16 @@ from pathlib import Path
 
 from graphkiln.errors import InputError
 from graphkiln.formats.locate import model_files
+from graphkiln.writing import check_writable
 
 
 def check_destination(output: Path, source: Path, *, is_folder: bool) -> None:
     """A folder's parents are made with it, as for `models/classifier/1`."""
-    if not (_nearest_parent(output) if is_folder else output.parent).is_dir():
-        raise InputError(f"Cannot write {output}: there is no folder {output.parent}.")
-    if not output.exists():
-        return
-    if is_folder and (not output.is_dir() or any(output.iterdir())):
+    if not is_folder:
+        check_writable(output)
+    elif output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"Cannot write the folder {output}: something is already there. Remove it, or choose another.")
-    if not is_folder and output.is_dir():
-        raise InputError(f"Cannot write {output}: it is a folder.")
-    if any(map(output.samefile, model_files(source))):
+    if output.exists() and any(map(output.samefile, model_files(source))):
         raise InputError(f"Writing {output} would destroy the model. Choose another name.")
 
 

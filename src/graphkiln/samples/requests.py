@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError, listing
+from graphkiln.samples.stream import Placed
 from graphkiln.signature import TensorSpec
 
 REQUEST_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -27,12 +28,20 @@ def read_requests(path: Path, specs: Mapping[str, TensorSpec]) -> Iterator[dict[
                 raise InputError(f"Cannot read {place} as JSON: {error}.") from None
             for body in document if isinstance(document, list) else [document]:
                 try:
-                    yield _inputs(body, specs)
+                    call = _inputs(body, specs)
                 except (KeyError, TypeError, ValueError, IndexError):
                     raise InputError(
                         f'Cannot read {place} as a request for {listing(specs)}. It needs Triton\'s "inputs", each '
-                        'with a name, a shape and data to fill it, or TensorFlow Serving\'s "instances" or "inputs".'
+                        "with a name, a shape of integers and data to fill it, or TensorFlow Serving's "
+                        '"instances" or "inputs".'
                     ) from None
+                if b"null" in text and (empty := [name for name, value in call.items() if _has_null(value)]):
+                    raise InputError(f"In {place}, {listing(empty)} has a null in place of a value.")
+                yield Placed(call, place)
+
+
+def _has_null(value: Any) -> bool:
+    return any(map(_has_null, value)) if isinstance(value, list) else value is None
 
 
 def _with_bytes(members: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from graphkiln.samples.folders import sample_files
 from graphkiln.samples.pictures import Pictures
 from graphkiln.samples.records import read_record_file
 from graphkiln.samples.requests import REQUEST_SUFFIXES, read_requests
-from graphkiln.samples.stream import Samples, Spool
+from graphkiln.samples.stream import Placed, Samples, Spool
 from graphkiln.signature import ShapeRange, TensorSpec
 
 Given = str | os.PathLike[str] | np.ndarray | Iterable[Any]
@@ -52,7 +52,7 @@ def _reader(path: Path, pictures: Pictures, parses_examples: bool) -> Callable[[
 
     def read_file(file: Path) -> Iterable[Mapping[str, Any]]:
         if file.suffix.lower() in ARRAY_SUFFIXES:
-            return [read_arrays(file, specs)]
+            return [Placed(read_arrays(file, specs), file)]
         if file.suffix.lower() in REQUEST_SUFFIXES:
             return read_requests(file, specs)
         return read_record_file(file, pictures, parses_examples=parses_examples)

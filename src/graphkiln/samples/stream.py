@@ -27,6 +27,14 @@ class Batch:
     """The place of each of its rows among all the samples."""
 
 
+class Placed(dict[str, Any]):
+    """A call that knows its file or line, for messages."""
+
+    def __init__(self, call: Mapping[str, Any], place: object) -> None:
+        super().__init__(call)
+        self.place = place
+
+
 class Samples:
     def __init__(self, read: Callable[[], Iterable[Mapping[str, Any]]], signature: Signature, name: str) -> None:
         self._read, self._signature, self.name = read, signature, name
@@ -41,7 +49,8 @@ class Samples:
                 try:
                     arrays = self._signature.arrange(call)
                 except InputError as error:
-                    raise InputError(f"The samples in {self.name} do not fit the model. {error}") from None
+                    place = given.place if isinstance(given, Placed) else self.name
+                    raise InputError(f"The samples in {place} do not fit the model. {error}") from None
                 yield dict(zip(self._signature.inputs, arrays, strict=True))
         if given is None:
             raise InputError(f"There are no samples in {self.name}.")

@@ -13,6 +13,7 @@ from graphkiln.samples import Arrays, Samples
 from graphkiln.samples.probes import USUAL_SPANS
 from graphkiln.samples.stream import with_rows
 from graphkiln.signature import ShapeRange
+from graphkiln.verify import progress
 from graphkiln.verify.answers import probed_findings, sampled_findings
 from graphkiln.verify.findings import Diagnosis, Finding
 from graphkiln.verify.norms import Norms
@@ -61,8 +62,8 @@ def diagnose(subject: Subject, norms: Norms, samples: Samples | None) -> Diagnos
     """`subject` is the model as it was lowered, before batch norms are folded away."""
     if samples:
         calls = _distinct(batch.inputs for batch in itertools.islice(samples.batches([1]), 8 * _MOST_SAMPLES))
-        answers, findings = list(map(subject.run, calls)), norms.findings(calls)
-        findings = findings or statistics_on_samples(subject, norms, calls)
+        answers = list(map(subject.run, progress.shown(calls, "Checking the model", len(calls))))
+        findings = norms.findings(calls) or statistics_on_samples(subject, norms, calls)
         shown = probed_findings(subject) if len(calls) < _MOST_SAMPLES else []
         findings += shown or saturation_on_samples(subject, calls, answers) or sampled_findings(subject, calls, answers)
         basis = f"{counted(calls, 'sample')} from {samples.name}"

@@ -48,10 +48,6 @@ class Reference:
             except TensorFlowError as error:
                 self._fall_back(f"TensorFlow cannot load the model ({error})")
 
-    @property
-    def is_tensorflow(self) -> bool:
-        return self._tensorflow is not None
-
     def run(self, inputs: Arrays) -> Arrays:
         return self.timed(inputs)[0]
 
