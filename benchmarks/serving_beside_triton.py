@@ -53,8 +53,8 @@ class Load:
     def encoded(self):
         if self.protocol == "http":
             return binary_request(self.inputs)
-        if self.protocol == "json":
-            return json_request(self.inputs), {}
+        if self.protocol.endswith("json"):
+            return json_request(self.inputs, flat=self.protocol == "flat json"), {}
         return grpc_request(self.model, self.inputs), {"content-type": "application/grpc", "te": "trailers"}
 
     def check(self, server, wanted):
@@ -62,7 +62,7 @@ class Load:
         if self.protocol == "http":
             with Client(server.http) as client:
                 got = client.send(self.model, body, headers)
-        elif self.protocol == "json":
+        elif self.protocol.endswith("json"):
             got = read_json_reply(server.post(f"/v2/models/{self.model}/infer", body)[1])
         else:
             with grpc.insecure_channel(server.grpc) as channel:
@@ -113,11 +113,12 @@ def trivial_loads(ours, theirs, batching):
         x = np.random.default_rng(0).random(shape, np.float32)
         loads[name] = {"x": x}, ({"y": x.reshape(len(x), -1)[:, :1] + spread},) * 2
     return [
-        Load("HTTP, 16 bytes", "tiny", "http", *loads["tiny"], 3000),
+        Load("HTTP, 16 bytes", "tiny", "http", *loads["tiny"], 10_000),
         Load("HTTP, 2 MB", "large", "http", *loads["large"], 300),
-        Load("gRPC, 16 bytes", "tiny", "grpc", *loads["tiny"], 3000),
+        Load("gRPC, 16 bytes", "tiny", "grpc", *loads["tiny"], 10_000),
         Load("gRPC, 2 MB", "large", "grpc", *loads["large"], 300),
-        Load("HTTP, JSON of 224x224x3", "image", "json", *loads["image"], 48),
+        Load("HTTP, JSON of 224x224x3, flat", "image", "flat json", *loads["image"], 96),
+        Load("HTTP, JSON of 224x224x3, nested", "image", "json", *loads["image"], 96),
     ]
 
 

@@ -45,8 +45,10 @@ def _described(inputs):
     return [{"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape} for name, array in inputs.items()]
 
 
-def json_request(inputs):
-    tensors = [each | {"data": inputs[each["name"]].tolist()} for each in _described(inputs)]
+def json_request(inputs, flat=False):
+    """tritonclient writes each tensor as one flat list."""
+    lists = {name: (array.ravel() if flat else array).tolist() for name, array in inputs.items()}
+    tensors = [each | {"data": lists[each["name"]]} for each in _described(inputs)]
     return json.dumps({"inputs": tensors}).encode()
 
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 import socket
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -94,6 +95,42 @@ def test_curl_is_told_to_continue(server):
         assert connection.recv(1000).startswith(b"HTTP/1.1 100")
         connection.sendall(body)
         assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize(
+    ("opening", "status", "connection"),
+    [
+        (b"GET /v2 HTTP/1.0", b"200", b"close"),
+        (b"GET /v2 HTTP/1.0\r\nConnection: keep-alive", b"200", b"keep-alive"),
+        (b"GET /v2 HTTP/1.1\r\nConnection: close", b"200", b"close"),
+        (b"HEAD /v2 HTTP/1.1", b"405", None),
+    ],
+)
+def test_a_connection_stays_open_as_the_client_asks(server, opening, status, connection):
+    host, port = server.http.split(":")
+    with socket.create_connection((host, int(port)), timeout=30) as client, client.makefile("rb") as reader:
+        client.sendall(opening + b"\r\nHost: x\r\n\r\n")
+        assert reader.readline().split()[1] == status
+        headers = dict(line.strip().split(b": ") for line in iter(reader.readline, b"\r\n"))
+        assert headers.get(b"Connection") == connection
+        if not opening.startswith(b"HEAD"):
+            assert json.loads(reader.read(int(headers[b"Content-Length"])))["name"]
+        if connection != b"close":
+            client.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert reader.readline() == (b"" if connection == b"close" else b"HTTP/1.1 200 OK\r\n")
+
+
+@pytest.mark.parametrize(
+    ("accepted", "coding"),
+    [("identity", None), ("br, GZIP;q=0.5", "gzip"), ("gzip; q=0, deflate", "deflate"), ("gzip;q=0.000", None)],
+)
+def test_a_reply_is_compressed_only_in_a_coding_that_is_accepted(server, accepted, coding):
+    with Client(server.http) as client:
+        client.connection.request("POST", SAME, json.dumps(tensor([[1, 2]])), {"Accept-Encoding": accepted})
+        reply = client.connection.getresponse()
+        assert reply.getheader("Content-Encoding") == coding
+        content = {None: bytes, "gzip": gzip.decompress, "deflate": zlib.decompress}[coding](reply.read())
+        assert json.loads(content)["outputs"][0]["data"] == [1, 2]
 
 
 def test_a_larger_batch_after_a_smaller_is_right_in_every_row(server, pictures):

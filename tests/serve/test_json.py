@@ -14,8 +14,8 @@ from graphkiln.serve.front.json_text import Numbers, dumps, json_numbers, parse_
 PADDING = " " * 10_000  # so that any document counts as large
 
 
-def outcome(data, dtype, lazy):
-    text = json.dumps({"note": "[,]", "data": data}) + PADDING
+def outcome(data, dtype, lazy, note="[,]"):
+    text = f'{{"note": "{note}", "data": {json.dumps(data)}}}{PADDING}'
     try:
         array = to_array("x", parse_object(memoryview(text.encode()), lazy)["data"], np.dtype(dtype))
     except InputError as error:
@@ -45,6 +45,13 @@ def test_both_parsers_agree(changes, dtype):
             parent = parent[index]
         parent[path[-1]] = stray
     assert outcome(data, dtype, lazy=True) == outcome(data, dtype, lazy=False)
+
+
+@pytest.mark.parametrize("stray", STRAYS, ids=repr)
+@pytest.mark.parametrize("note", ["", r"\u005b", r"\""])
+def test_both_parsers_agree_on_a_flat_list(stray, note):
+    data = [*range(200), stray, 5]
+    assert outcome(data, "float32", lazy=True, note=note) == outcome(data, "float32", lazy=False)
 
 
 def test_ragged_lists_with_the_right_count_are_refused():

@@ -167,3 +167,20 @@ def test_only_shapes_that_have_run_quickly_skip_the_queue(monkeypatch, time_foll
         return [outputs["y"][0] for outputs, _ in results]
 
     assert asyncio.run(run()) == [False, time_follows_shapes, time_follows_shapes, False, False]
+
+
+def test_quick_requests_that_come_together_are_joined_and_fail_alone(monkeypatch):
+    monkeypatch.setattr(scheduler, "_QUICK_NS", 10**12)
+
+    @with_rig(time_follows_shapes=True)
+    async def check(rig):
+        def run(value, width=1):
+            return rig.scheduler.run({"x": np.full((1, width), value, np.float32)})
+
+        await rig.release(run(0), run(0, width=2))
+        rig.batches.clear()
+        answers = await rig.release(run(1), run(2), run(3, width=2), *map(run, (4, 5, 6, 7, -1)))
+        assert answers[:-1] == [[2], [4], [6], [8], [10], [12], [14]] and isinstance(answers[-1], InputError)
+        assert rig.batches == [[1], [2, 4, 5, 6], [3], [7, -1], [7], [-1]]
+
+    check()

@@ -11,8 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import grpc
-from aiohttp import hdrs, web
+from aiohttp import hdrs
 
 from graphkiln.errors import InputError
 from graphkiln.serve.core.catalog import Catalog, Entry, Servable
@@ -21,8 +20,10 @@ from graphkiln.serve.files.models_config import metrics_paths
 from graphkiln.serve.front import metrics, tls
 from graphkiln.serve.front.body import JSON_LENGTH
 from graphkiln.serve.front.frontend import Frontend
-from graphkiln.serve.front.grpc import make_server
+from graphkiln.serve.front.grpc import make_port
+from graphkiln.serve.front.grpc_port import Port
 from graphkiln.serve.front.http import Exchange, HttpServer, Route
+from graphkiln.serve.front.reply import Reply
 from graphkiln.serve.kserve import grpc as kserve_grpc
 from graphkiln.serve.kserve import http as kserve_http
 from graphkiln.serve.kserve.http_bodies import encode_tensors
@@ -43,7 +44,7 @@ class Listeners:
         self._frontend = Frontend(settings, core)
         self._metrics_routes = [Route("GET", re.escape(path), _metrics) for path in metrics_paths(settings)]
         self._http: list[tuple[asyncio.Server, HttpServer]] = []
-        self._grpc: grpc.aio.Server | None = None
+        self._grpc: Port | None = None
 
     async def open_for_inference(self) -> None:
         settings = self._settings
@@ -51,15 +52,10 @@ class Listeners:
             routes = [*self._metrics_routes, *kserve_http.ROUTES, *tfserving_rest.ROUTES]
             await self._open_http(settings.http, routes, shared=settings.workers > 0)
         if settings.grpc:
-            self._grpc = make_server(self._frontend, [*kserve_grpc.RPCS, *tfserving_grpc.RPCS])
-            try:
-                if credentials := tls.grpc_credentials(settings):
-                    self._grpc.add_secure_port(str(settings.grpc), credentials)
-                else:
-                    self._grpc.add_insecure_port(str(settings.grpc))
-            except RuntimeError:
-                raise InputError(f"Cannot listen for gRPC on {settings.grpc}. Check any certificate and key.") from None
-            await self._grpc.start()
+            port = make_port(self._frontend, [*kserve_grpc.RPCS, *tfserving_grpc.RPCS])
+            if not port.open(str(settings.grpc), tls.grpc_credentials(settings)):
+                raise InputError(f"Cannot listen for gRPC on {settings.grpc}. Check any certificate and key.")
+            self._grpc = port
 
     async def open_for_metrics(self) -> None:
         if self._settings.metrics:
@@ -80,14 +76,14 @@ class Listeners:
         """Take no more connections, and answer the requests that have begun."""
         for port, _ in self._http:
             port.close()
-        stopping = [self._grpc.stop(timeout_secs)] if self._grpc else []
+        stopping = [self._grpc.drain(timeout_secs)] if self._grpc else []
         await asyncio.gather(*(server.drain(timeout_secs) for _, server in self._http), *stopping)
 
     async def adopt(self, catalog: Catalog) -> None:
         self._frontend.adopt(catalog)
 
     async def tallies(self) -> "Tallies":
-        return self._frontend.counts
+        return self._frontend.tallies()
 
     async def rehearse(self, servable: Servable) -> None:
         """Send blank requests down the whole path, uncounted, so that no client's is the first on it."""
@@ -116,7 +112,7 @@ def _send_blanks(connection: socket.socket, servable: Servable) -> None:
                 break
 
 
-async def _metrics(exchange: Exchange) -> web.Response:
+async def _metrics(exchange: Exchange) -> Reply:
     tallies = await exchange.frontend.core.tallies()
     text = await asyncio.to_thread(metrics.render, exchange.frontend.catalog, tallies)
-    return web.Response(body=text, headers={hdrs.CONTENT_TYPE: "text/plain; version=0.0.4; charset=utf-8"})
+    return Reply(text, {hdrs.CONTENT_TYPE: "text/plain; version=0.0.4; charset=utf-8"})

@@ -12,13 +12,14 @@ Arrays = Mapping[str, np.ndarray]
 
 def classify(inputs: Arrays) -> tuple[int, Hashable | None]:
     """A request's number of rows, and a key that it shares with those it can be joined to, if there can be any."""
-    counts = {len(array) for array in inputs.values() if array.ndim}
-    if len(counts) != 1 or 0 in counts:
-        return 1, None
+    counts = set()
     # Nothing is ever padded, so the other dimensions must agree. So must scalars, to the bit.
-    return counts.pop(), frozenset(
-        (name, array.shape[1:] if array.ndim else _bits(array)) for name, array in inputs.items()
-    )
+    rest: list[tuple[str, Hashable]] = []
+    for name, array in inputs.items():
+        if shape := array.shape:
+            counts.add(shape[0])
+        rest.append((name, shape[1:] if shape else _bits(array)))
+    return (counts.pop(), frozenset(rest)) if len(counts) == 1 and 0 not in counts else (1, None)
 
 
 def _bits(scalar: np.ndarray) -> bytes:

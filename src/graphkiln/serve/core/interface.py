@@ -74,11 +74,13 @@ class Interface:
 
 def choose_outputs(signature: Signature, names: Sequence[str]) -> Sequence[str]:
     """The outputs that a request names, or all if it names none."""
+    if not names:
+        return list(signature.outputs)
     if unknown := [name for name in names if name not in signature.outputs]:
         raise InputError(f"Unknown output {listing(unknown)}. The model gives {listing(signature.outputs)}.")
     if len(set(names)) < len(names):
         raise InputError(f"The request lists output {max(set(names), key=names.count)!r} more than once.")
-    return names or list(signature.outputs)
+    return names
 
 
 def blank_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, np.ndarray]:

@@ -2,14 +2,15 @@
 
 A thread that falls idle takes the oldest request, and with it those that are already waiting and can be joined to it.
 It never waits for more, so a lone request is not delayed and batches grow with the load. A request that is known to
-take less time than waking a thread does is run on the spot.
+take less time than waking a thread does is run on the spot, and those that follow it in the same turn of the event loop
+are joined and run at the turn's end.
 """
 
 import asyncio
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from time import perf_counter_ns
@@ -92,6 +93,7 @@ class Scheduler:
         self._held_bytes = 0
         self._recent_ns_per_job: deque[float] = deque(maxlen=8)
         self._quick_rows: dict[Hashable, int] = {}  # By key, the most rows that have run quickly.
+        self._quick_jobs: list[_Job] | None = None  # Those after the first, in this turn of the loop.
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
@@ -116,13 +118,18 @@ class Scheduler:
             await asyncio.to_thread(thread.join)
 
     async def run(self, inputs: Arrays, priority: int = 0, timeout_secs: float = 0) -> Result:
-        job = _Job(inputs)
+        job, loop = _Job(inputs), asyncio.get_running_loop()
         if job.rows <= self._quick_rows.get(job.key, 0) and not self._waiting:
-            if isinstance(outcome := self._answer([job])[0], Exception):
-                raise outcome
-            return outcome
-        policy, loop = self._policy, asyncio.get_running_loop()
-        job.future = loop.create_future()
+            if self._quick_jobs is None:
+                self._quick_jobs = []
+                loop.call_soon(self._answer_quick_jobs)
+                if isinstance(outcome := self._answer([job])[0], Exception):
+                    raise outcome
+                return outcome
+            job.future = loop.create_future()
+            self._quick_jobs.append(job)
+            return await job.future
+        policy, job.future = self._policy, loop.create_future()
         job.size = sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in inputs.values())
         level = priority if 1 <= priority <= policy.priority_levels else policy.default_priority
         rule = policy.rules.get(level, policy.default_rule)
@@ -147,6 +154,13 @@ class Scheduler:
         finally:
             timer.cancel()
             del job  # An error's traceback holds this frame, and the job's future holds the error.
+
+    def _answer_quick_jobs(self) -> None:
+        jobs, self._quick_jobs = self._quick_jobs, None
+        while jobs:
+            batch = _batch_of(iter(jobs), self._policy.max_rows)
+            _deliver(batch, self._answer(batch))
+            jobs = [job for job in jobs if not job.future.done()]
 
     def _check_room(self, job: _Job, rule: QueueRule, timeout_secs: float) -> None:
         if len(job.line) >= rule.max_size:
@@ -199,14 +213,7 @@ class Scheduler:
 
     def _take(self) -> list[_Job]:
         with self._lock:
-            candidates = islice(chain.from_iterable(self._lines.values()), _SEARCH_DEPTH)
-            if (first := next(candidates, None)) is None:
-                return []
-            jobs, room = [first], 0 if first.key is None else self._policy.max_rows - first.rows
-            while room > 0 and (job := next(candidates, None)):
-                if job.key == first.key and job.rows <= room:
-                    jobs.append(job)
-                    room -= job.rows
+            jobs = _batch_of(islice(chain.from_iterable(self._lines.values()), _SEARCH_DEPTH), self._policy.max_rows)
             for job in jobs:
                 self._remove(job)
         return jobs
@@ -223,23 +230,36 @@ class Scheduler:
         return [outcome for job in jobs for outcome in self._answer([job])]
 
     def _run_together(self, jobs: Sequence[_Job]) -> list[Result]:
-        counts, policy = [job.rows for job in jobs], self._policy
-        rows = sum(counts)
+        policy, first, others = self._policy, jobs[0], jobs[1:]
         steps: list[tuple[str, int]] = []
         taken = perf_counter_ns()
-        inputs = join([job.inputs for job in jobs]) if len(jobs) > 1 else jobs[0].inputs
+        inputs, rows = first.inputs, first.rows
+        if others:
+            inputs, rows = join([job.inputs for job in jobs]), sum(job.rows for job in jobs)
         joined = perf_counter_ns()
         if policy.split_larger and rows > policy.max_rows > 0:
             outputs = run_in_pieces(lambda piece: self._runner(piece, steps), inputs, rows, policy.max_rows)
         else:
             outputs = self._runner(inputs, steps)
         ran = perf_counter_ns()
-        answers = split(check_rows(outputs, rows), counts) if len(jobs) > 1 else [outputs]
+        answers = split(check_rows(outputs, rows), [job.rows for job in jobs]) if others else [outputs]
         shared = (joined - taken, ran - joined, perf_counter_ns() - ran)
         return [
-            (answer, Timing(taken - job.queued_at, *shared, job.rows, rows if job is jobs[0] else 0, steps))
+            (answer, Timing(taken - job.queued_at, *shared, job.rows, rows if job is first else 0, steps))
             for job, answer in zip(jobs, answers, strict=True)
         ]
+
+
+def _batch_of(candidates: Iterator[_Job], max_rows: int) -> list[_Job]:
+    """The first, and those that can be joined to it."""
+    if (first := next(candidates, None)) is None:
+        return []
+    jobs, room = [first], 0 if first.key is None else max_rows - first.rows
+    while room > 0 and (job := next(candidates, None)):
+        if job.key == first.key and job.rows <= room:
+            jobs.append(job)
+            room -= job.rows
+    return jobs
 
 
 def _deliver(jobs: Sequence[_Job], outcomes: Sequence[Result | Exception]) -> None:

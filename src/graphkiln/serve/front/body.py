@@ -1,7 +1,6 @@
 """Receives the bodies of HTTP requests, within limits of size and time, and with one copy."""
 
 import asyncio
-import re
 import zlib
 
 import numpy as np
@@ -17,7 +16,7 @@ READ_BUFFER_BYTES = 4 << 20
 
 _ALIGNMENT = 64
 _SMALL_BYTES = 16 << 10
-_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class Receiver:
@@ -30,7 +29,7 @@ class Receiver:
         headers, limit = request.headers, self._settings.max_request_bytes
         json_length = _json_length(headers.get(JSON_LENGTH))
         coding = headers.get(hdrs.CONTENT_ENCODING, "identity").lower()
-        if coding != "identity" and coding not in _WINDOW_BITS:
+        if coding != "identity" and coding not in WINDOW_BITS:
             raise UnsupportedError(f"Content-Encoding is {coding!r}, but must be gzip or deflate.")
         size = request.content_length
         if size and size > limit:
@@ -44,7 +43,7 @@ class Receiver:
                 body = await self._read(request, size, aligned_at=json_length or 0)
         except (web.RequestPayloadError, ConnectionError):
             raise InputError("The body is cut short or badly framed.") from None
-        if coding in _WINDOW_BITS:
+        if coding in WINDOW_BITS:
             body = await asyncio.to_thread(_inflate, body, coding, limit)
         if json_length and json_length > len(body):
             raise InputError(f"{JSON_LENGTH} is {json_length}, but the body has only {len(body)} bytes.")
@@ -76,13 +75,13 @@ class Receiver:
 
 
 def _json_length(text: str | None) -> int | None:
-    if text is not None and not re.fullmatch("[0-9]{1,18}", text):
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
         raise InputError(f"{JSON_LENGTH} is {text!r}, but must be a number of bytes.")
     return None if text is None else int(text)
 
 
 def _inflate(body: memoryview, coding: str, limit: int) -> memoryview:
-    stream = zlib.decompressobj(_WINDOW_BITS[coding])
+    stream = zlib.decompressobj(WINDOW_BITS[coding])
     try:
         inflated = stream.decompress(body, limit + 1)
     except zlib.error as error:

@@ -1,7 +1,6 @@
 """What a protocol adapter works with: the catalog of models, a way to run them, and the core for all else."""
 
 import hmac
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter_ns
@@ -12,7 +11,7 @@ from graphkiln.serve.core.catalog import Catalog, Method, Servable
 from graphkiln.serve.core.ensemble import run_ensemble
 from graphkiln.serve.core.scheduler import Timing
 from graphkiln.serve.errors import UnauthenticatedError, status_code
-from graphkiln.serve.front.statistics import Trace, record
+from graphkiln.serve.front.statistics import Tally, Trace
 from graphkiln.serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,11 +24,14 @@ class Frontend:
         self.core = core
         """The core itself or, in a worker, a stand-in that forwards each call."""
         self.catalog = Catalog()
-        self.counts: Tallies = {}
+        self._tallies: dict[int, Tally] = {}
 
     def adopt(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self.counts = {each.serial: self.counts.get(each.serial) or Counter() for each in catalog.servables}
+        self._tallies = {each.serial: self._tallies.get(each.serial) or Tally() for each in catalog.servables}
+
+    def tallies(self) -> "Tallies":
+        return {serial: tally.read() for serial, tally in self._tallies.items()}
 
     def authenticate(self, authorization: str) -> None:
         scheme, _, offered = authorization.partition(" ")
@@ -78,5 +80,5 @@ class Frontend:
             self.finish(trace, code)
 
     def finish(self, trace: Trace, code: str) -> None:
-        if trace.servable and (counts := self.counts.get(trace.servable.serial)) is not None:
-            record(counts, trace, code)
+        if trace.servable and (tally := self._tallies.get(trace.servable.serial)):
+            tally.record(trace, code)

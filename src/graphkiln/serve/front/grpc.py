@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
-import grpc
 from google.protobuf.message import DecodeError
 
-from graphkiln.errors import GraphkilnError, InputError
+from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.serve.errors import refusal
 from graphkiln.serve.front.frontend import Frontend
+from graphkiln.serve.front.grpc_port import Call, Port
 from graphkiln.serve.front.statistics import Trace
 from graphkiln.serve.settings import Settings
 
@@ -34,13 +34,47 @@ def parse(message_type: Any, data: bytes) -> Any:
         raise InputError(f"The request is not a valid {message_type.DESCRIPTOR.name}.") from None
 
 
-def make_server(frontend: Frontend, rpcs: Sequence[Rpc | StreamRpc]) -> grpc.aio.Server:
-    server = grpc.aio.server(options=_options(frontend.settings))
-    for rpc in rpcs:
-        service, method = rpc.path.split("/")
-        handler = _unary(frontend, rpc) if isinstance(rpc, Rpc) else _streaming(frontend, rpc)
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {method: handler})])
-    return server
+def make_port(frontend: Frontend, rpcs: Sequence[Rpc | StreamRpc]) -> Port:
+    by_method = {f"/{rpc.path}".encode(): rpc for rpc in rpcs}
+
+    async def answer(call: Call) -> None:
+        code, details, reply = "CANCELLED", "", None
+        try:
+            if (rpc := by_method.get(call.method)) is None:
+                raise UnsupportedError(f"There is no method {call.method.decode(errors='replace')}.")
+            if frontend.settings.token and rpc.needs_token:
+                frontend.authenticate(dict(call.metadata).get("authorization", ""))
+            if isinstance(rpc, Rpc):
+                reply = await _answer_one(frontend, rpc, call)
+            else:
+                await _answer_stream(frontend, rpc, call)
+            code = "OK"
+        except Exception as error:
+            _, code, details = refusal(error)
+        finally:
+            call.finish(code, details, reply)
+
+    return Port(answer, _options(frontend.settings))
+
+
+async def _answer_one(frontend: Frontend, rpc: Rpc, call: Call) -> bytes:
+    if call.first_message is None:
+        raise InputError("The call has no request.")
+    with frontend.tracing("GRPC") as trace:
+        request, call.first_message = parse(rpc.request_type, call.first_message), None  # not to hold it twice
+        return (await rpc.handler(frontend, request, trace)).SerializeToString()
+
+
+async def _answer_stream(frontend: Frontend, rpc: StreamRpc, call: Call) -> None:
+    async def requests() -> AsyncIterator[bytes]:
+        message, call.first_message = call.first_message, None
+        while message is not None:
+            yield message
+            message = await call.receive()
+
+    async with aclosing(rpc.handler(frontend, requests())) as replies:
+        async for reply in replies:
+            await call.send(reply)
 
 
 def _options(settings: Settings) -> list[tuple[str, int | str]]:
@@ -58,40 +92,3 @@ def _options(settings: Settings) -> list[tuple[str, int | str]]:
             raise InputError(f"A gRPC option is written KEY=VALUE, not {option!r}.")
         options[key] = int(value) if value.removeprefix("-").isdecimal() else value
     return list(options.items())
-
-
-def _authenticate(frontend: Frontend, rpc: Rpc | StreamRpc, context: Any) -> None:
-    if frontend.settings.token and rpc.needs_token:
-        frontend.authenticate(dict(context.invocation_metadata()).get("authorization", ""))
-
-
-def _refuse(context: Any, error: Exception) -> None:
-    _, code, message = refusal(error)
-    context.set_code(grpc.StatusCode[code])
-    context.set_details(message)
-
-
-def _unary(frontend: Frontend, rpc: Rpc) -> Any:
-    async def answer(data: bytes, context: Any) -> bytes:
-        try:
-            with frontend.tracing("GRPC") as trace:
-                _authenticate(frontend, rpc, context)
-                return (await rpc.handler(frontend, parse(rpc.request_type, data), trace)).SerializeToString()
-        except Exception as error:
-            _refuse(context, error)
-            return b""
-
-    return grpc.unary_unary_rpc_method_handler(answer)
-
-
-def _streaming(frontend: Frontend, rpc: StreamRpc) -> Any:
-    async def answer(requests: AsyncIterator[bytes], context: Any) -> None:
-        try:
-            _authenticate(frontend, rpc, context)
-            async with aclosing(rpc.handler(frontend, requests)) as replies:
-                async for reply in replies:
-                    await context.write(reply)
-        except GraphkilnError as error:
-            _refuse(context, error)
-
-    return grpc.stream_stream_rpc_method_handler(answer)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from aiohttp import hdrs, web
@@ -15,10 +15,11 @@ from aiohttp import hdrs, web
 from graphkiln.serve.errors import NotFoundError, WrongMethodError, refusal
 from graphkiln.serve.front.body import READ_BUFFER_BYTES, Receiver
 from graphkiln.serve.front.frontend import Frontend
-from graphkiln.serve.front.json_text import dumps
+from graphkiln.serve.front.reply import Reply, Sent, json_reply
 from graphkiln.serve.front.statistics import Trace
 
 _NO_BODY = (memoryview(b""), None)
+_SENT = {keep_alive: Sent(keep_alive) for keep_alive in (True, False)}
 
 # aiohttp answers a request that is not HTTP with a 400, and would also log it with a traceback.
 _quiet_log = logging.getLogger(f"{__name__}.connections")
@@ -37,12 +38,8 @@ class Route(NamedTuple):
     method: str
     pattern: str
     """A regular expression for the whole path. Its named groups, decoded, are the handler's keywords."""
-    handler: Callable[..., Awaitable[web.Response]]
+    handler: Callable[..., Awaitable[Reply]]
     needs_token: bool = True
-
-
-def json_reply(document: Any, status: int = 200) -> web.Response:
-    return web.Response(body=dumps(document), status=status, headers={hdrs.CONTENT_TYPE: "application/json"})
 
 
 class HttpServer:
@@ -87,22 +84,21 @@ class HttpServer:
         self._in_flight += 1
         try:
             try:
-                response, outcome = await self._respond(request, trace), "OK"
+                reply, outcome = await self._respond(request, trace), "OK"
             except Exception as error:
                 status, outcome, message = refusal(error)
-                response = json_reply({"error": message}, status)
-            if self._draining:
-                response.force_close()
-            with suppress(ConnectionError):  # Sent here, so that the time it takes is part of the trace.
-                await response.prepare(request)
-                await response.write_eof()
-                code = outcome
-            return response
+                reply = json_reply({"error": message}, status)
+            keep_alive = request.keep_alive and not self._draining
+            await reply.send(request, keep_alive)
+            code = outcome
+            return _SENT[keep_alive]
+        except ConnectionError:
+            return _SENT[False]
         finally:
             self._in_flight -= 1
             self._frontend.finish(trace, code)
 
-    async def _respond(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+    async def _respond(self, request: web.BaseRequest, trace: Trace) -> Reply:
         route, keywords = self._route(request.method, request.raw_path)
         if self._frontend.settings.token and route.needs_token:
             self._frontend.authenticate(request.headers.get(hdrs.AUTHORIZATION, ""))

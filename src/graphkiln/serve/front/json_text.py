@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -76,14 +77,33 @@ def _parse_tensors(text: memoryview) -> Any:
     except (ValueError, RuntimeError):
         return None
     # A shape is guessed from first elements. It is right if it gives the text's own brackets and commas.
-    implied = orjson.dumps(document, default=lambda numbers: orjson.Fragment(numbers.punctuation()))
+    ranks = set()
+
+    def outline(numbers: Numbers) -> orjson.Fragment:
+        ranks.add(len(numbers.shape))
+        return orjson.Fragment(numbers.punctuation())
+
+    implied = orjson.dumps(document, default=outline)
+    if ranks == {1} and implied.count(b"[") == _most_openings(text):
+        return document  # A flat list can only be wrong by holding another.
     return document if implied.translate(None, _ALL_BUT_PUNCTUATION) == _punctuation(text) else None
 
 
+def _most_openings(text: memoryview) -> int:
+    """The opening brackets, and the escapes that might stand for one in a string."""
+    return sum(int(np.count_nonzero((each == ord("[")) | (each == ord("\\")))) for each in _pieces(text))
+
+
 def _punctuation(text: memoryview) -> bytes:
-    """In pieces that fit the processor's cache, this is faster than `bytes.translate`, and needs no copy."""
-    pieces = np.array_split(np.frombuffer(text, np.uint8), 1 + len(text) // _PIECE_BYTES)
+    """This is faster than `bytes.translate`, and needs no copy."""
+    pieces = _pieces(text)
     return b"".join(each.compress((each == ord(",")) | (each == ord("[")) | (each == ord("]"))).data for each in pieces)
+
+
+def _pieces(text: memoryview) -> Iterator[np.ndarray]:
+    """Each fits the processor's cache."""
+    whole = np.frombuffer(text, np.uint8)
+    return (whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES))
 
 
 class _Budget:

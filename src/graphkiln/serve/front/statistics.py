@@ -2,10 +2,11 @@
 
 import logging
 import time
-from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from time import perf_counter_ns
 from typing import Any
+
+import numpy as np
 
 from graphkiln.serve.core.catalog import Servable
 from graphkiln.serve.core.scheduler import Timing
@@ -14,6 +15,10 @@ log = logging.getLogger(__name__)
 
 STAGES = ("receive", "parse", "queue", "join", "run", "split", "handoff", "reply")
 BUCKETS_NS = [round(10_000 * 1.8**power) for power in range(33)]  # TensorFlow Serving's
+
+_BOUNDS = np.array(BUCKETS_NS)
+_NOTE_LENGTH = 11  # five moments, the core's four spans, and its two counts of rows
+_MAX_NOTED = 256
 
 
 class Trace:
@@ -29,48 +34,70 @@ class Trace:
         self.timing: Timing | None = None
 
 
-def record(counts: Counter[Any], trace: Trace, code: str) -> None:
-    """Count a request that has ended with the gRPC status `code`."""
-    ended = perf_counter_ns()
-    total = ended - trace.started
-    counts["status", code] += 1
-    if code == "OK" and (timing := trace.timing):
-        in_core = timing[:4]
-        handoff = max(trace.answered - trace.parsed - sum(in_core), 0)
-        spans = (
-            trace.received - trace.started,
-            trace.parsed - trace.received,
-            *in_core,
-            handoff,
-            ended - trace.answered,
-        )
-        _count_success(counts, trace, timing, spans, total)
+class Tally:
+    """The counts of one servable. Sorting a request into ten histograms costs as much as a small model's run, so
+    answered requests are noted, and sorted many at a time."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Any] = Counter()
+        self._noted: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+
+    def read(self) -> Counter[Any]:
+        for route in list(self._noted):
+            self._sort(route)
+        return self._counts
+
+    def record(self, trace: Trace, code: str) -> None:
+        """Count a request that has ended with the gRPC status `code`."""
+        ended, counts = perf_counter_ns(), self._counts
+        if code != "OK" or not (timing := trace.timing):
+            counts["status", code] += 1
+            if trace.parsed:  # Triton counts a request that it refused on sight as neither success nor failure.
+                counts["failures", code] += 1
+                counts["failure ns"] += ended - trace.started
+            log.debug("%s ended with %s after %.3f ms.", _subject(trace), code, (ended - trace.started) / 1e6)
+            return
+        note = (trace.started, trace.received, trace.parsed, trace.answered, ended, *timing[:6])
+        notes = self._noted[route := (trace.api, trace.entrypoint)]
+        notes += note
+        if timing.batch_rows:
+            for step, span in timing.steps:
+                counts["step ns", step] += span
+        if len(notes) >= _MAX_NOTED * _NOTE_LENGTH:
+            self._sort(route)
         if log.isEnabledFor(logging.DEBUG):
-            log.debug("%s took %.3f ms: %s", _subject(trace), total / 1e6, _explanation(timing, spans))
-        return
-    if trace.parsed:  # Triton counts a request that it refused on sight as neither success nor failure.
-        counts["failures", code] += 1
-        counts["failure ns"] += total
-    log.debug("%s ended with %s after %.3f ms.", _subject(trace), code, total / 1e6)
+            explanation = _explanation(timing, _spans(*note[:9]))
+            log.debug("%s took %.3f ms: %s", _subject(trace), (ended - trace.started) / 1e6, explanation)
+
+    def _sort(self, route: tuple[str, str]) -> None:
+        counts = self._counts
+        *moments, rows, batch_rows = np.array(self._noted.pop(route), np.int64).reshape(-1, _NOTE_LENGTH).T
+        spans = dict(zip(STAGES, _spans(*moments), strict=True))
+        started, ended = moments[0], moments[4]
+        counts["status", "OK"] += len(rows)
+        counts["rows"] += int(rows.sum())
+        last = (time.time_ns() - perf_counter_ns() + int(ended[-1])) // 1_000_000
+        counts["last inference"] = max(counts["last inference"], last)
+        for stage, stage_spans in spans.items():
+            self._add("stage", stage, stage_spans)
+        self._add("request", route, ended - started)
+        self._add("runtime", route[0], spans["run"])
+        for size in set(batch_rows.tolist()) - {0}:
+            counts["batches", size] += int((batch_rows == size).sum())
+            for stage in ("join", "run", "split"):
+                counts["batch ns", size, stage] += int(spans[stage][batch_rows == size].sum())
+
+    def _add(self, kind: str, key: Any, spans: np.ndarray) -> None:
+        self._counts[f"{kind} ns", key] += int(spans.sum())
+        for bucket, count in enumerate(np.bincount(_BOUNDS.searchsorted(spans)).tolist()):
+            if count:
+                self._counts[kind, key, bucket] += count
 
 
-def _count_success(counts: Counter[Any], trace: Trace, timing: Timing, spans: tuple[int, ...], total: int) -> None:
-    counts["last inference"] = time.time_ns() // 1_000_000
-    counts["rows"] += timing.rows
-    for stage, span in zip(STAGES, spans, strict=True):
-        counts["stage ns", stage] += span
-        counts["stage", stage, bisect_left(BUCKETS_NS, span)] += 1
-    counts["request ns", (trace.api, trace.entrypoint)] += total
-    counts["request", (trace.api, trace.entrypoint), bisect_left(BUCKETS_NS, total)] += 1
-    counts["runtime ns", trace.api] += timing.run
-    counts["runtime", trace.api, bisect_left(BUCKETS_NS, timing.run)] += 1
-    if size := timing.batch_rows:
-        counts["batches", size] += 1
-        counts["batch ns", size, "join"] += timing.join
-        counts["batch ns", size, "run"] += timing.run
-        counts["batch ns", size, "split"] += timing.split
-        for step, span in timing.steps:
-            counts["step ns", step] += span
+def _spans(started: Any, received: Any, parsed: Any, answered: Any, ended: Any, *in_core: Any) -> tuple[Any, ...]:
+    """The length of each stage, for one request or for arrays of them."""
+    handoff = np.maximum(answered - parsed - sum(in_core), 0)
+    return received - started, parsed - received, *in_core, handoff, ended - answered
 
 
 def select(counts: Counter[Any], kind: str) -> dict[Any, int]:

@@ -2,120 +2,111 @@
 
 from typing import Any
 
-from aiohttp import hdrs, web
+from aiohttp import hdrs
 
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.serve.core.catalog import Region
 from graphkiln.serve.files.config import as_dict, triton
 from graphkiln.serve.front.body import JSON_LENGTH
-from graphkiln.serve.front.http import Exchange, Route, json_reply
+from graphkiln.serve.front.http import Exchange, Route
 from graphkiln.serve.front.json_data import member
 from graphkiln.serve.front.json_text import parse_object
+from graphkiln.serve.front.reply import JSON_TYPE, Reply, json_reply
 from graphkiln.serve.kserve import inference, management, shared_memory
-from graphkiln.serve.kserve.http_bodies import decode_inputs, decode_raw_input, decode_wanted, encode_tensors
-
-_COMPRESS_OFF_LOOP_BYTES = 16 << 10
+from graphkiln.serve.kserve.http_bodies import RAW_HEAD, decode_head, decode_raw_input, encode_tensors, read_inputs
 
 
-async def _infer(exchange: Exchange, name: str, version: str = "") -> web.Response:
+async def _infer(exchange: Exchange, name: str, version: str = "") -> Reply:
     frontend, request, body, json_length, trace = exchange
     servable = inference.find(frontend, name, version, trace)
     if json_length == 0:
-        document: dict[str, Any] = {"parameters": {"binary_data_output": True}}
-        inputs = decode_raw_input(body, servable.interface)
+        head, inputs = RAW_HEAD, decode_raw_input(body, servable.interface)
     else:
-        text = body[:json_length]
-        document = parse_object(text, lazy_numbers=True)
-        inputs = decode_inputs(frontend, document, body[len(text) :])
-    parameters = member(document, "parameters", dict, "the request", {})
-    all_binary = member(parameters, "binary_data_output", bool, "the request's parameters", False)
+        head = decode_head(body, json_length)
+        inputs = read_inputs(frontend, head, body[json_length or len(body) :])
+    answers = await inference.infer(frontend, trace, inputs, head.wanted, head.parameters)
     fields = {"model_name": servable.name, "model_version": str(servable.version)}
-    if identifier := member(document, "id", str, "the request", ""):
-        fields["id"] = identifier
-    wanted = decode_wanted(document)
-    del document  # Parsed JSON is many times the size of its tensors, and must not wait in the queue with them.
-
-    answers = await inference.infer(frontend, trace, inputs, wanted, parameters)
-    reply, json_length = encode_tensors(fields, "outputs", answers, all_binary)
-    headers: dict[str, str] = {hdrs.CONTENT_TYPE: "application/json"}
-    if json_length is not None:
-        headers = {hdrs.CONTENT_TYPE: "application/octet-stream", JSON_LENGTH: str(json_length)}
-    response = web.Response(body=reply, headers=headers, zlib_executor_size=_COMPRESS_OFF_LOOP_BYTES)
-    if hdrs.ACCEPT_ENCODING in request.headers:
-        response.enable_compression()
-    return response
+    if head.identifier:
+        fields["id"] = head.identifier
+    content, json_length = encode_tensors(fields, "outputs", answers, head.all_binary)
+    if json_length is None:
+        reply = Reply(content, JSON_TYPE)
+    else:
+        reply = Reply(content, {hdrs.CONTENT_TYPE: "application/octet-stream", JSON_LENGTH: str(json_length)})
+    accepted = request.headers.get(hdrs.ACCEPT_ENCODING)
+    return await reply.compressed(accepted) if accepted else reply
 
 
-def _health(ready: bool) -> web.Response:
-    return web.Response(status=200 if ready else 400)
+def _health(ready: bool) -> Reply:
+    return Reply(status=200 if ready else 400)
 
 
 def _document(exchange: Exchange) -> dict[str, Any]:
     return parse_object(exchange.body) if exchange.body else {}
 
 
-async def _server_live(exchange: Exchange) -> web.Response:
+async def _server_live(exchange: Exchange) -> Reply:
     return _health(True)
 
 
-async def _server_ready(exchange: Exchange) -> web.Response:
+async def _server_ready(exchange: Exchange) -> Reply:
     return _health(exchange.frontend.catalog.ready)
 
 
-async def _server_metadata(exchange: Exchange) -> web.Response:
+async def _server_metadata(exchange: Exchange) -> Reply:
     return json_reply(management.server_metadata())
 
 
-async def _model_ready(exchange: Exchange, name: str, version: str = "") -> web.Response:
+async def _model_ready(exchange: Exchange, name: str, version: str = "") -> Reply:
     if not exchange.frontend.catalog.is_serving(name, inference.version_number(version)):
         raise InputError("Model version not ready")
     return _health(True)
 
 
-async def _model_metadata(exchange: Exchange, name: str, version: str = "") -> web.Response:
+async def _model_metadata(exchange: Exchange, name: str, version: str = "") -> Reply:
     return json_reply(management.model_metadata(exchange.frontend.catalog, name, version))
 
 
-async def _model_config(exchange: Exchange, name: str, version: str = "") -> web.Response:
+async def _model_config(exchange: Exchange, name: str, version: str = "") -> Reply:
     servable = exchange.frontend.catalog.find(name, inference.version_number(version))
     return json_reply(as_dict(triton.ModelConfig.FromString(servable.config)))
 
 
-async def _statistics(exchange: Exchange, name: str = "", version: str = "") -> web.Response:
+async def _statistics(exchange: Exchange, name: str = "", version: str = "") -> Reply:
     return json_reply(await management.statistics(exchange.frontend, name, version))
 
 
-async def _repository_index(exchange: Exchange) -> web.Response:
+async def _repository_index(exchange: Exchange) -> Reply:
     ready_only = member(_document(exchange), "ready", bool, "the request", False)
     return json_reply(await management.repository_index(exchange.frontend, ready_only))
 
 
-async def _control(exchange: Exchange, name: str, action: str) -> web.Response:
+async def _control(exchange: Exchange, name: str, action: str) -> Reply:
     parameters = member(_document(exchange), "parameters", dict, "the request", {})
     await (management.load if action == "load" else management.unload)(exchange.frontend, name, parameters)
-    return web.Response()
+    return Reply()
 
 
-async def _region_status(exchange: Exchange, memory: str, name: str = "") -> web.Response:
+async def _region_status(exchange: Exchange, memory: str, name: str = "") -> Reply:
     return json_reply(shared_memory.status(exchange.frontend, name) if memory == "system" else [])
 
 
-async def _register_region(exchange: Exchange, memory: str, name: str) -> web.Response:
+async def _register_region(exchange: Exchange, memory: str, name: str) -> Reply:
     if memory != "system":
         raise UnsupportedError("graphkiln has no CUDA shared memory. Use system shared memory.")
     document, owner = _document(exchange), "the request"
     key, size = member(document, "key", str, owner), member(document, "byte_size", int, owner)
     await shared_memory.register(exchange.frontend, Region(name, key, member(document, "offset", int, owner, 0), size))
-    return web.Response()
+    return Reply()
 
 
-async def _unregister_region(exchange: Exchange, memory: str, name: str = "") -> web.Response:
+async def _unregister_region(exchange: Exchange, memory: str, name: str = "") -> Reply:
     if memory == "system":  # perf_analyzer clears CUDA's regions too, whichever it uses.
         await exchange.frontend.core.unregister_region(name)
-    return web.Response()
+    return Reply()
 
 
-async def _unsupported(exchange: Exchange, **_: str) -> web.Response:
+async def _unsupported(exchange: Exchange, **_: str) -> Reply:
     raise UnsupportedError(f"graphkiln has no {exchange.request.path}. For timings, see its metrics and --log-verbose.")
 
 

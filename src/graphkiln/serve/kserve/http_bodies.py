@@ -1,8 +1,9 @@
 """Turns the body of an HTTP inference request into arrays, and arrays into the body of its reply."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,38 +13,90 @@ from graphkiln.serve.datatypes import DATATYPES, pack, unpack
 from graphkiln.serve.front.body import JSON_LENGTH
 from graphkiln.serve.front.frontend import Frontend
 from graphkiln.serve.front.json_data import member, to_array
-from graphkiln.serve.front.json_text import dumps, json_numbers
+from graphkiln.serve.front.json_text import dumps, json_numbers, parse_object
 from graphkiln.serve.kserve.inference import Answer, Parameters, check_input, shaped
 from graphkiln.serve.kserve.shared_memory import place_of
 from graphkiln.signature import STRING
 
+_USUAL_HEAD_BYTES = 2 << 10
 
-def decode_inputs(frontend: Frontend, document: dict[str, Any], binary: memoryview) -> dict[str, np.ndarray]:
-    inputs: dict[str, np.ndarray] = {}
-    for entry in member(document, "inputs", list, "the request"):
-        name, owner, parameters = _identify(entry, "input")
-        shape = member(entry, "shape", list, owner)
-        dtype = check_input(name, member(entry, "datatype", str, owner), shape, inputs)
-        size = member(parameters, "binary_data_size", int, owner, None)
-        place = place_of(frontend, parameters, owner)
-        if (size is not None) + (place is not None) + bool(entry.get("data")) > 1:
-            raise InputError(f"Input {name!r} must have only one of 'data', 'binary_data_size' and shared memory.")
-        if place:
-            values = unpack(name, place.read(), dtype, shape)
-        elif size is None:
-            values = to_array(name, member(entry, "data", object, owner), dtype)
-        elif 0 <= size <= len(binary):
-            values, binary = unpack(name, binary[:size], dtype, shape), binary[size:]
+
+class _Input(NamedTuple):
+    name: str
+    dtype: np.dtype
+    shape: list[int]
+    source: np.ndarray | int | Parameters
+    """Its values, or the number of its bytes after the JSON, or the parameters that name its shared memory."""
+
+
+class Head(NamedTuple):
+    """What the JSON of a request says. It is many times smaller than the parsed JSON, and is never changed."""
+
+    inputs: Sequence[_Input]
+    wanted: Sequence[tuple[str, Parameters]]
+    parameters: Parameters
+    identifier: str
+    all_binary: bool
+
+
+RAW_HEAD = Head((), (), {}, "", all_binary=True)
+
+
+def decode_head(body: memoryview, json_length: int | None) -> Head:
+    if json_length is not None and json_length <= _USUAL_HEAD_BYTES:
+        return _usual_head(body[:json_length].tobytes())
+    return _decode_head(body[:json_length])
+
+
+@functools.lru_cache(256)
+def _usual_head(text: bytes) -> Head:
+    """A client that sends binary tensors puts the same JSON before them, time after time."""
+    return _decode_head(memoryview(text))
+
+
+def _decode_head(text: memoryview) -> Head:
+    document, owner = parse_object(text, lazy_numbers=True), "the request"
+    inputs: dict[str, _Input] = {}
+    for entry in member(document, "inputs", list, owner):
+        decoded = _decode_input(entry, inputs)
+        inputs[decoded.name] = decoded
+    wanted = [_identify(entry, "output")[::2] for entry in member(document, "outputs", list, owner, ())]
+    parameters = member(document, "parameters", dict, owner, {})
+    all_binary = member(parameters, "binary_data_output", bool, "the request's parameters", False)
+    return Head(list(inputs.values()), wanted, parameters, member(document, "id", str, owner, ""), all_binary)
+
+
+def _decode_input(entry: Any, seen: Container[str]) -> _Input:
+    name, owner, parameters = _identify(entry, "input")
+    shape = member(entry, "shape", list, owner)
+    dtype = check_input(name, member(entry, "datatype", str, owner), shape, seen)
+    size = member(parameters, "binary_data_size", int, owner, None)
+    is_shared = "shared_memory_region" in parameters
+    if (size is not None) + is_shared + bool(entry.get("data")) > 1:
+        raise InputError(f"Input {name!r} must have only one of 'data', 'binary_data_size' and shared memory.")
+    if is_shared or size is not None:
+        return _Input(name, dtype, shape, parameters if is_shared else size)
+    return _Input(name, dtype, shape, to_array(name, member(entry, "data", object, owner), dtype))
+
+
+def read_inputs(frontend: Frontend, head: Head, binary: memoryview) -> dict[str, np.ndarray]:
+    inputs = {}
+    for name, dtype, shape, source in head.inputs:
+        if isinstance(source, int):
+            if not 0 <= source <= len(binary):
+                left = f"{len(binary)} bytes are left"
+                raise InputError(f"Input {name!r} has a binary_data_size of {source}, but {left}.")
+            values, binary = unpack(name, binary[:source], dtype, shape), binary[source:]
+        elif isinstance(source, np.ndarray):
+            values = source
         else:
-            raise InputError(f"Input {name!r} has a binary_data_size of {size}, but {len(binary)} bytes are left.")
+            place = place_of(frontend, source, f"input {name!r}")
+            assert place
+            values = unpack(name, place.read(), dtype, shape)
         inputs[name] = shaped(name, values, shape)
     if binary:
         raise InputError(f"The body ends in {len(binary)} bytes that no input's binary_data_size accounts for.")
     return inputs
-
-
-def decode_wanted(document: dict[str, Any]) -> list[tuple[str, Parameters]]:
-    return [_identify(entry, "output")[::2] for entry in member(document, "outputs", list, "the request", ())]
 
 
 def _identify(entry: Any, role: str) -> tuple[str, str, Parameters]:

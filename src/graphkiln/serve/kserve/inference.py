@@ -95,5 +95,7 @@ def _read_extras(frontend: Frontend, name: str, parameters: Parameters) -> tuple
 
 
 def _scheduling(parameters: Parameters) -> tuple[int, float]:
+    if "priority" not in parameters and "timeout" not in parameters:
+        return 0, 0
     priority = member(parameters, "priority", int, "the request's parameters", 0)
     return priority, min(member(parameters, "timeout", int, "the request's parameters", 0), 2**63) / 1e6

@@ -1,12 +1,12 @@
 """The REST endpoints."""
 
-from aiohttp import web
 from google.protobuf import json_format
 
 from graphkiln.errors import InputError
-from graphkiln.serve.front.http import Exchange, Route, json_reply
+from graphkiln.serve.front.http import Exchange, Route
 from graphkiln.serve.front.json_data import member
 from graphkiln.serve.front.json_text import json_numbers, parse_object
+from graphkiln.serve.front.reply import Reply, json_reply
 from graphkiln.serve.tfserving import methods
 from graphkiln.serve.tfserving.rest_bodies import decode_examples, decode_predict, encode_predict, json_values
 
@@ -15,7 +15,7 @@ def _wanted(name: str, version: str | None = None, label: str | None = None) -> 
     return name, None if version is None else int(version), label
 
 
-async def _run(exchange: Exchange, api: str, **model: str) -> web.Response:
+async def _run(exchange: Exchange, api: str, **model: str) -> Reply:
     frontend, trace = exchange.frontend, exchange.trace
     trace.api = api
     servable = frontend.find(model["name"], methods.resolve(frontend.catalog, *_wanted(**model)), trace)
@@ -34,14 +34,14 @@ async def _run(exchange: Exchange, api: str, **model: str) -> web.Response:
     return json_reply({"results": [list(zip(names, map(json_numbers, row), strict=True)) for names, row in rows]})
 
 
-async def _status(exchange: Exchange, **model: str) -> web.Response:
+async def _status(exchange: Exchange, **model: str) -> Reply:
     status = methods.model_status(exchange.frontend.catalog, *_wanted(**model))
     return json_reply(
         json_format.MessageToDict(status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
     )
 
 
-async def _metadata(exchange: Exchange, **model: str) -> web.Response:
+async def _metadata(exchange: Exchange, **model: str) -> Reply:
     catalog = exchange.frontend.catalog
     servable = catalog.find(model["name"], methods.resolve(catalog, *_wanted(**model)))
     spec = {"name": servable.name, "signature_name": "", "version": str(servable.version)}
@@ -49,7 +49,7 @@ async def _metadata(exchange: Exchange, **model: str) -> web.Response:
     return json_reply({"model_spec": spec, "metadata": {"signature_def": signatures}})
 
 
-async def _malformed(exchange: Exchange) -> web.Response:
+async def _malformed(exchange: Exchange) -> Reply:
     raise InputError(f"Malformed request: {exchange.request.method} {exchange.request.path}")
 
 
