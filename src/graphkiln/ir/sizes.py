@@ -43,6 +43,11 @@ def sizes_of(value: Value) -> np.ndarray | None:
     return value.meta[_SIZES]
 
 
+def state_sizes(value: Value, sizes: Sequence[Dim]) -> None:
+    """Record what a vector of sizes from a host op is known to hold."""
+    value.meta[_SIZES] = np.array(sizes, object)
+
+
 def holds_only_sizes(value: Value) -> bool:
     """Whether every element is known to be a tensor's size, or a number that could be one."""
     sizes = sizes_of(value)

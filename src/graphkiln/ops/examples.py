@@ -9,7 +9,8 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.inference import TypeAndShape
-from graphkiln.ir.values import Dim, assume_rank, dtype_of, shape_of
+from graphkiln.ir.sizes import state_sizes
+from graphkiln.ir.values import Dim, assume_rank, dtype_of, fresh_name, shape_of
 from graphkiln.ops.hosting import INDEX, INT64, grouped, sparse_types
 from graphkiln.ops.operands import known
 from graphkiln.ops.registry import Op, lowers
@@ -90,8 +91,14 @@ def _parse(op: Op, serialized: Value, defaults: Sequence[Value], *groups: Sequen
     sequences = "Sequence" in op.node.op
     results = iter(op.host("ParseExample", [serialized, *defaults], types, features=settings, sequences=sequences))
 
+    def outputs_of(feature: _Feature) -> list[Value]:
+        outputs, batch = [next(results) for _ in feature.types(None)], shape_of(serialized)
+        if feature.form == "sparse" and batch is not None:
+            state_sizes(outputs[2], [*batch, *(fresh_name("n") for _ in range(feature.steps + 1))])
+        return outputs
+
     def by_part(group: Sequence[_Feature]) -> Iterable[tuple[Value, ...]]:
-        return zip(*([next(results) for _ in feature.types(None)] for feature in group), strict=True)
+        return zip(*map(outputs_of, group), strict=True)
 
     return [value for group in groups for part in by_part(group) for value in part]
 

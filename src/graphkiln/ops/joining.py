@@ -9,9 +9,9 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError
 from graphkiln.ir.faults import Fault
 from graphkiln.ir.sizes import sizes_of
-from graphkiln.ir.values import assume_rank, constant_of, shape_of, static_shape
+from graphkiln.ir.values import assume_rank, constant_of, rank_of, shape_of, static_shape
 from graphkiln.ops.guards import guarded, within
-from graphkiln.ops.operands import entries, int64_vector, known_int, positions, size_along, vector
+from graphkiln.ops.operands import entries, int64_vector, known_int, positions, size_along, sizes_in, vector
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.signature import Shape
 
@@ -69,7 +69,8 @@ def _split(op: Op, x: Value, sizes: Value, axis: int, count: int) -> Sequence[Va
 @lowers("Tile")
 def tile(op: Op, x: Value, multiples: Value) -> Value:
     repeats = int64_vector(op, multiples)
-    return x if static_shape(repeats) == (0,) else op.Tile(x, repeats)
+    is_once = static_shape(repeats) == (0,) or (shape_of(x) is not None and sizes_in(repeats) == (1,) * rank_of(x))
+    return x if is_once else op.Tile(x, repeats)
 
 
 @lowers("Pad", "PadV2")

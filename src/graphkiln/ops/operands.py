@@ -8,10 +8,10 @@ from onnx_ir import Value
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
-from graphkiln.ir import Builder
+from graphkiln.ir import Builder, groups
 from graphkiln.ir.faults import Fault
 from graphkiln.ir.sizes import broadcast, sizes_of
-from graphkiln.ir.values import Dim, constant_of, dtype_of, inverse, rank_of, shape_of, static_shape
+from graphkiln.ir.values import Dim, constant_of, dtype_of, inverse, made_by, operands, rank_of, shape_of, static_shape
 from graphkiln.signature import STRING
 
 INT32, INT64 = TfType("int32"), TfType("int64")
@@ -127,6 +127,11 @@ def move_axis(op: Builder, x: Value, source: int, target: int) -> Value:
 def unwrapped(op: Builder, indices: Value) -> Value:
     """Indices among which a negative one fails, as in TensorFlow. ONNX would count it from the end."""
     indices = op.cast(indices, np.int64)
+    source = indices
+    while mover := made_by(source, "Gather", "Slice", "Transpose", *groups.RESHAPES):
+        source = operands(mover)[0]
+    if made_by(source, "NonZero"):  # which gives none
+        return indices
     return op.Where(op.Less(indices, 0), Fault.NEGATIVE_INDEX.index, indices)
 
 

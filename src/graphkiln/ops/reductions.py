@@ -37,9 +37,9 @@ def _reduce(op: Op, op_type: str, x: Value, axes: Value, keep_dims: bool) -> Val
 def product(op: Op, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
     """ONNX Runtime multiplies integers as doubles, which is exact enough for sizes alone."""
     result = _reduce(op, "ReduceProd", x, axes, keep_dims)
-    if is_float(x) or holds_only_sizes(x) or constant_of(result) is not None:
-        return result
     sizes = sizes_in(x)
+    if is_float(x) or constant_of(result) is not None or (holds_only_sizes(x) and len(sizes or ()) != 1):
+        return result
     if sizes and len(sizes) <= _LONGEST_CHAIN and static_shape(result) in ((), (1,)):
         factors = (op.Gather(x, np.int64(place)) for place in range(len(sizes)))
         return op.reshape(functools.reduce(op.Mul, factors), op.Shape(result))

@@ -8,6 +8,7 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.faults import Fault
 from graphkiln.ir.values import assume_rank, dtype_of, is_float, shape_of
+from graphkiln.ops.embeddings import before_filling, before_unique
 from graphkiln.ops.guards import guarded
 from graphkiln.ops.hosting import hosted, shape_in
 from graphkiln.ops.operands import INT32, int64_vector, left_aligned, part, unwrapped, vector
@@ -62,6 +63,10 @@ def of_chosen_rows(
 ) -> Value:
     kind = op.node.op.removeprefix("SparseSegment").removesuffix("WithNumSegments")
     assume_rank(indices, 1)
+    table, indices = before_unique(table, indices)
+    if count is None and (bags := before_filling(op, table, indices, ids)):
+        totals = _combined(op, kind, op.Gather(table, unwrapped(op, bags.ids)), bags.rows, bags.count)
+        return op.Where(left_aligned(op, bags.empty(op), totals), op.Gather(table, bags.default), totals)
     ids, rows = _sorted_rows(op, op.Gather(table, unwrapped(op, indices)), ids)
     return _combined(op, kind, rows, ids, row_count(op, ids) if count is None else int64_vector(op, count))
 

@@ -7,8 +7,11 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.ir.values import constant_of, dtype_of, shape_of
+from graphkiln.ir.sizes import holds_only_sizes
+from graphkiln.ir.values import constant_of, dtype_of, made_by, shape_of
+from graphkiln.ops.embeddings import bags_in
 from graphkiln.ops.hosting import INDEX, hosted, shape_in, size_at, sparse_types
+from graphkiln.ops.operands import sizes_in
 from graphkiln.ops.registry import Op, lowers
 
 Values = Sequence[Value]
@@ -29,12 +32,29 @@ def _rank(indices: Value, shape: Value) -> int | str:
 def to_dense(
     op: Op, indices: Value, shape: Value, values: Value, default: Value, *, validate_indices: bool = True
 ) -> Value:
+    match sizes_in(shape), _shape_as_parsed(indices, values):
+        case (rows, int(width)), Value() as parsed if width >= 0 and (sizes_in(parsed) or ())[:-1] == (rows,):
+            inputs = [indices, values, parsed, default]
+            return hosted(op, "PadRows", inputs, dtype_of(values), (rows, width), width=width)
     inputs = [indices, shape, values, default]
     return hosted(op, "SparseToDense", inputs, dtype_of(values), shape_in(shape), validate=validate_indices)
 
 
+def _shape_as_parsed(indices: Value, values: Value) -> Value | None:
+    """That of a sparse tensor straight from tf.Example, whose indices need no check."""
+    parser = made_by(indices, "ParseExample")
+    match list(parser.outputs[indices.index() :]) if parser else None:
+        case [_, own, shape, *_] if own is values and holds_only_sizes(shape):
+            return shape
+    return None
+
+
 @lowers("SparseReshape")
 def reshape(op: Op, indices: Value, shape: Value, target: Value) -> Values:
+    old, new = (sizes_in(each) or () for each in (shape, target))
+    changes = [wanted for size, wanted in zip(old, new, strict=False) if wanted != size]
+    if old and len(old) == len(new) and holds_only_sizes(shape) and changes in ([], [-1]):
+        return indices, shape
     rank = size_at(target)
     return op.host("SparseReshape", [indices, shape, target], [(INDEX, (size_at(indices), rank)), (INDEX, (rank,))])
 
@@ -45,7 +65,10 @@ def fill_empty_rows(op: Op, indices: Value, values: Value, shape: Value, default
     if op.node.op == "RaggedFillEmptyRows":
         types[0] = INDEX, types[1][1]
     types += [(np.dtype(bool), (None,)), (INDEX, (size_at(values),))]
-    return op.host("FillEmptyRows", [indices, values, shape, default], types)
+    results = list(op.host("FillEmptyRows", [indices, values, shape, default], types))
+    if bags := bags_in(op, indices, values, shape, default):  # a lookup needs no more than this of the op
+        results[2] = bags.empty(op)
+    return results
 
 
 @lowers("SparseReorder")

@@ -82,7 +82,7 @@ def places(lengths: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]
 def as_sparse(lengths: Sequence[int] | np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The indices, values and shape of a sparse matrix whose rows have these `lengths`."""
     lengths = np.asarray(lengths, np.int64)
-    indices, width = np.zeros((len(values), 2), np.int64), int(lengths.max(initial=0))
+    indices, width = np.zeros((len(values), 2), np.int64), int(lengths[lengths.argmax()]) if len(lengths) else 0
     if width > 1:
         indices[:, 0], indices[:, 1] = places(lengths)
     else:  # as for most features

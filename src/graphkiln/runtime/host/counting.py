@@ -14,7 +14,7 @@ from graphkiln.runtime.host.arrays import check_size, scalar
 def search(ordered: np.ndarray, values: np.ndarray, *, side: Literal["left", "right"]) -> np.ndarray:
     if ordered.ndim != 2 or len(ordered) != len(values):
         raise InputError("it takes two matrices with equally many rows")
-    return np.reshape([np.searchsorted(*rows, side) for rows in zip(ordered, values, strict=True)], values.shape)
+    return np.array([ordered[row].searchsorted(values[row], side) for row in range(len(values))]).reshape(values.shape)
 
 
 @computes("Unique")

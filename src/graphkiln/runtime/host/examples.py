@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -51,10 +52,18 @@ class _Wanted:
             raise self.fault(number, f"is a {kind}, and the model takes a {self.kind}")
         return None
 
+    def rows_in(self, contexts: Sequence[Any]) -> list[Row]:
+        """A feature that has values of the right kind, as most do, need not be asked for its kind."""
+        key, read = self.key, attrgetter(f"{self.kind}.value")
+        return [
+            None if (feature := context.get(key)) is None else read(feature)[:] or self.values_of(feature, number)
+            for number, context in enumerate(contexts)
+        ]
+
     def joined(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
         """The length of each row, and all their values."""
-        values = np.fromiter(itertools.chain.from_iterable(filter(None, rows)), _DTYPES[self.kind])
-        return np.array([len(row or ()) for row in rows], np.int64), values
+        values = np.array([value for row in rows if row for value in row], _DTYPES[self.kind])
+        return np.array([len(row) if row else 0 for row in rows], np.int64), values
 
 
 @runs("ParseExample", folds=True, prepares=True)
@@ -92,7 +101,7 @@ def _without_batch(wanted: _Wanted, arrays: Arrays) -> Arrays:
 
 
 def _of_context(wanted: _Wanted, contexts: Sequence[Any], defaults: Iterator[np.ndarray]) -> Arrays:
-    rows = [wanted.values_of(context.get(wanted.key), number) for number, context in enumerate(contexts)]
+    rows = wanted.rows_in(contexts)
     if wanted.form == "dense":
         return [(_padded if None in wanted.shape else _fixed)(wanted, rows, next(defaults))]
     lengths, values = wanted.joined(rows)

@@ -52,6 +52,21 @@ def to_dense(
     return dense
 
 
+@computes("PadRows")
+def pad_rows(
+    indices: np.ndarray, values: np.ndarray, shape: np.ndarray, default: np.ndarray, *, width: int
+) -> np.ndarray:
+    """SparseToDense, for a matrix whose rows are known to be in order and to have no gaps."""
+    count, longest = shape.tolist()
+    if longest > width:
+        check_sparse(indices, values, [count, width])
+    if len(values) == count * width:
+        return values.reshape(count, width).copy()
+    dense = filled([count, width], default.reshape(()))
+    dense[indices[:, 0], indices[:, 1]] = values
+    return dense
+
+
 @computes("SparseReshape")
 def reshape(indices: np.ndarray, shape: np.ndarray, target: np.ndarray) -> Arrays:
     sizes, total = items(target), math.prod(items(shape))

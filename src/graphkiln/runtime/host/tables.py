@@ -90,9 +90,9 @@ def new_table(keys: np.ndarray, values: np.ndarray, *markers: np.ndarray) -> byt
 @_reads_table("TableFind")
 def find(table: _Table, keys: np.ndarray, default: np.ndarray) -> np.ndarray:
     rows = np.fromiter(map(table.rows.get, items(keys), repeat(-1)), np.int64, keys.size).reshape(keys.shape)
-    results = np.empty(keys.shape + table.values.shape[1:], table.values.dtype)
+    results, found = np.empty(keys.shape + table.values.shape[1:], table.values.dtype), rows >= 0
     results[...] = default
-    results[rows >= 0] = table.values[rows[rows >= 0]]
+    results[found] = table.values[rows[found]]
     return results
 
 
