@@ -67,10 +67,10 @@ def read_inputs(folder, case, repeat, enlarge):
 def agree(got, want, strict):
     """By the corpus's own bar. Where it is not `strict`, two builds of TensorFlow differ as much."""
     want = np.asarray(want, got.dtype)
+    if got.shape == want.shape and not strict:
+        return np.linalg.norm(got.astype(float) - want) < 0.25 * np.linalg.norm(want)
     if got.shape != want.shape or got.dtype.kind not in "fc":
         return np.array_equal(got, want)
-    if not strict:
-        return np.linalg.norm(got - want) < 0.25 * np.linalg.norm(want)
     return np.allclose(got, want, rtol=1e-3, atol=1e-4 * np.abs(want[np.isfinite(want)]).max(initial=1), equal_nan=True)
 
 

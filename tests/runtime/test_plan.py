@@ -202,7 +202,8 @@ def classify(files):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_pictures_are_decoded_side_by_side_and_come_out_in_order(planned, form, monkeypatch):
-    monkeypatch.setattr(rounds, "_THREADS", 2)
+    monkeypatch.setattr(rounds, "usable_cores", lambda: 3)
+    monkeypatch.setattr(rounds, "_LIGHTEST_SHARED", -1)
     files = np.array([saved(photo(9 + seed, 20 - seed, seed), "JPEG") for seed in range(9)], object)
     executor = planned(in_form(form, classify), files)
     assert placed(executor, "Loop") == {placement.THREADED_BODY}

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.values import shape_of
 from graphkiln.runtime.cpu.kernel_gaps import runnable
 from graphkiln.runtime.cpu.slow_kernels import with_fast_kernels
-from tests.ops.table import floats
+from graphkiln.runtime.cpu.weights import move_filters_into_bodies
+from tests.ops.table import floats, ints
 from tests.support.answers import assert_same
 from tests.support.graphs import tensorflow_answers, trace
 
@@ -107,3 +109,55 @@ def test_a_small_picture_is_not_worth_packing(tmp_path):
 )
 def test_only_a_parametric_relu_loses_its_where(tmp_path, function, is_relu):
     assert ("Where" not in nodes_for(function, tmp_path)) == is_relu
+
+
+def test_a_parametric_relu_after_a_convolution_has_no_minimum(tmp_path):
+    def layer(x):
+        y = tf.nn.conv2d(x, floats(1, 1, 3, 20), 1, "SAME")
+        return tf.where(y > 0, y, y * floats(20))
+
+    assert not {"Min", "Where"} & nodes_for(layer, tmp_path, X[None], shape=(1, *X.shape)).keys()
+
+
+@pytest.mark.parametrize(("classes", "is_by_planes"), [(3, True), (6, False)])
+def test_softmax_is_seen_through_a_list_of_pixels(tmp_path, classes, is_by_planes):
+    nodes = nodes_for(lambda x: tf.nn.softmax(tf.reshape(x, [-1, classes])), tmp_path)
+    assert ("Softmax" not in nodes) == is_by_planes
+
+
+@pytest.mark.parametrize(("like", "is_made"), [(lambda x: x, False), (lambda x: tf.stack([x, x]), True)])
+def test_zeros_are_made_only_where_they_shape_the_result(tmp_path, like, is_made):
+    assert ("Expand" in nodes_for(lambda x: tf.where(x > 0, x, tf.zeros_like(like(x))), tmp_path)) == is_made
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "dtype", "is_by_lines"),
+    [
+        ((91, 100), {}, np.uint8, True),
+        ((91, 100), {"align_corners": True}, np.uint8, True),
+        ((91, 100), {"half_pixel_centers": True}, np.uint8, True),
+        ((9, 10), {}, np.uint8, False),
+        ((91, 100), {}, np.float32, False),
+    ],
+)
+def test_only_bytes_are_resized_by_lines(tmp_path, size, options, dtype, is_by_lines):
+    pictures = [ints(*shape, 3, low=0, high=256, dtype=dtype) for shape in [(2, 100, 37), (1, 1, 1), (0, 5, 5)]]
+
+    def resized(x):
+        return tf.raw_ops.ResizeBilinear(images=x, size=size, **options)
+
+    assert ("Resize" not in nodes_for(resized, tmp_path, *pictures, shape=(None, None, None, 3))) == is_by_lines
+
+
+def test_a_branch_holds_the_filters_of_its_own_convolutions(tmp_path):
+    def layers(x):
+        x = tf.nn.conv2d(x, floats(3, 3, 3, 16), 1, "SAME")
+        return tf.cond(x[0, 0, 0, 0] > -99, lambda: tf.nn.conv2d(x, floats(3, 3, 16, 16), 1, "SAME"), lambda: x)
+
+    picture = floats(1, 4, 4, 3)
+    graph = nodes_for(layers, tmp_path, picture, shape=picture.shape)["If"].graph
+    proto, weights = to_proto(graph)
+    move_filters_into_bodies(graph, proto.graph, weights)
+    assert [array.shape for array in weights.values()] == [(16, 3, 3, 3)]
+    (branch,) = (node for node in proto.graph.node if node.op_type == "If")
+    assert [tensor.dims for each in branch.attribute for tensor in each.g.initializer] == [[16, 16, 3, 3]]

@@ -10,6 +10,7 @@ import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
+from graphkiln.ir import Builder
 from graphkiln.ir.values import assume_rank, dims_of, dtype_of
 from graphkiln.ops.extents import shaped, stated_sizes, whole_factor
 from graphkiln.ops.operands import Layout
@@ -22,7 +23,7 @@ PICTURES = Layout("NHWC")
 class Axis:
     """The height or the width of pictures that are being resized."""
 
-    op: Op
+    op: Builder
     index: int
     old: Value
     new: Value

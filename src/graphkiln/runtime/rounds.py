@@ -1,11 +1,12 @@
 """Run a loop's rounds side by side, where each decodes a picture and needs nothing from the others."""
 
-import os
+import functools
+import itertools
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Generic, TypeVar
 
 from onnx_ir import Graph, Node, Value
 
@@ -14,6 +15,7 @@ from graphkiln.ir.bodies import bodies, carried_count
 from graphkiln.ir.effects import only_checks
 from graphkiln.ir.replay import cut, needed_for
 from graphkiln.ir.values import HOST
+from graphkiln.runtime.cores import usable_cores
 
 Given = TypeVar("Given")
 Result = TypeVar("Result")
@@ -22,9 +24,7 @@ _DECODE = "DecodeImage"  # it lets go of Python's lock, as few host ops do
 # Those that neither change a list, nor draw on a generator, nor keep anything else.
 _SAFE_HOST_OPS = {_DECODE, "Assert", "DecodeBase64", "JpegShape", "ListGet", "Substring", "ToBool"}
 
-_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_IN_POOL = threading.local()
-_POOL = ThreadPoolExecutor(_THREADS, "graphkiln-round", initializer=lambda: setattr(_IN_POOL, "is_set", True))
+_LIGHTEST_SHARED = 2e-4  # seconds; shorter rounds would mostly wait for Python's lock
 
 
 def split(loop: Node) -> dict[str, Graph] | None:
@@ -45,25 +45,59 @@ def _is_safe(node: Node) -> bool:
     return node.op_type in _SAFE_HOST_OPS if node.domain == HOST else node.op_type not in groups.RANDOM
 
 
-def side_by_side(function: Callable[[Given], Result], rounds: Iterator[Given]) -> Iterator[Result]:
-    """As `map`. Only a few rounds are started ahead, so a failure ends the loop soon."""
-    if _THREADS == 1 or getattr(_IN_POOL, "is_set", False):  # a thread of the pool must not wait for another
-        yield from map(function, rounds)
-        return
-    pending: deque[Future[Result]] = deque()
-    try:
-        last = next(rounds)
-        for following in rounds:
-            pending.append(_POOL.submit(function, last))
-            last = following
-            if len(pending) > 2 * _THREADS:
-                yield pending.popleft().result()
-        if not pending:  # one round is not worth the trip
-            yield function(last)
-            return
-        pending.append(_POOL.submit(function, last))
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        for future in pending:
-            future.cancel()
+class SideBySide(Generic[Given, Result]):
+    """As `map`. The caller's thread and the pool's each take the next round, until there is none or one has failed."""
+
+    def __init__(self, function: Callable[[Given], Result]) -> None:
+        self._function = function
+        self._is_heavy = True  # as the last round was
+
+    def __call__(self, rounds: Iterator[Given]) -> list[Result]:
+        first = list(itertools.islice(rounds, 2))
+        queue = _Queue(itertools.chain(first, rounds), self._timed)
+        helpers: list[Future[None]] = []
+        try:
+            while queue.is_open:
+                if self._is_heavy and len(first) > 1 and not helpers:
+                    helpers = [_pool().submit(queue.run_all) for _ in range(usable_cores() - 1)]
+                queue.run_next()
+        finally:
+            queue.is_open = False
+            wait([helper for helper in helpers if not helper.cancel()])  # one that has not begun is not waited for
+        return [outcome.result() for outcome in queue.outcomes]
+
+    def _timed(self, given: Given) -> Result:
+        start = time.thread_time()
+        result = self._function(given)
+        self._is_heavy = time.thread_time() - start > _LIGHTEST_SHARED
+        return result
+
+
+class _Queue(Generic[Given, Result]):
+    def __init__(self, rounds: Iterator[Given], function: Callable[[Given], Result]) -> None:
+        self._rounds, self._function, self._lock = rounds, function, threading.Lock()
+        self.outcomes: list[Future[Result]] = []
+        self.is_open = True
+
+    def run_all(self) -> None:
+        while self.is_open:
+            self.run_next()
+
+    def run_next(self) -> None:
+        outcome: Future[Result] = Future()
+        try:
+            with self._lock:
+                self.outcomes.append(outcome)
+                if (given := next(self._rounds, None)) is None:
+                    self.outcomes.pop()
+                    self.is_open = False
+                    return
+            outcome.set_result(self._function(given))
+        except Exception as error:
+            outcome.set_exception(error)
+            self.is_open = False
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(usable_cores(), "graphkiln-round")

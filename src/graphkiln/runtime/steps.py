@@ -10,7 +10,7 @@ from graphkiln.ir.bodies import IF, carried_count, no_rows
 from graphkiln.ir.values import constant_of, operands, origin
 from graphkiln.runtime.backend import Runner
 from graphkiln.runtime.plan import Segment
-from graphkiln.runtime.rounds import side_by_side
+from graphkiln.runtime.rounds import SideBySide
 from graphkiln.signature import shape_text
 
 
@@ -68,6 +68,10 @@ class _LoopRunner(_StepRunner):
 class _MapRunner(_LoopRunner):
     """For a loop that `rounds.split` has cut in two."""
 
+    def __init__(self, segment: Segment, bodies: Mapping[str, Runner]) -> None:
+        super().__init__(segment, bodies)
+        self._work = SideBySide(bodies["work"])
+
     def _rows(self, carried: list[np.ndarray], captured: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
         def inputs() -> Iterator[list[np.ndarray]]:
             go: Any = True
@@ -75,4 +79,4 @@ class _MapRunner(_LoopRunner):
                 yield [*carried, *captured]
                 go, *carried[:] = self.bodies["advance"]([*carried, *captured])
 
-        return side_by_side(self.bodies["work"], inputs())
+        return iter(self._work(inputs()))

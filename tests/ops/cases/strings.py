@@ -75,6 +75,15 @@ case(
     strings("9223372036854775807", "9007199254740993"),
 )
 case(
+    "string-to-number-plain",
+    lambda real, whole: [
+        *(tf.strings.to_number(real, each) for each in (tf.float32, tf.float64)),
+        *(tf.strings.to_number(whole, each) for each in (tf.int32, tf.int64)),
+    ],
+    strings("1.", "-.5", "+2E-3", "1e99", "007"),
+    strings("+1", "-2147483648", "007"),
+)
+case(
     "string-to-number-tie", lambda x: tf.as_string(tf.strings.to_number(x)), strings("16777217.0000000001", "16777217")
 )
 

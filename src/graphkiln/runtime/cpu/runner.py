@@ -14,10 +14,11 @@ from graphkiln.ir.faults import fault_in
 from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.strings import Numbering
 from graphkiln.ir.values import operands, origin
+from graphkiln.runtime.cores import usable_cores
 from graphkiln.runtime.cpu.integers import session_settings, with_integer_kernels
 from graphkiln.runtime.cpu.kernel_gaps import runnable
 from graphkiln.runtime.cpu.slow_kernels import with_fast_kernels
-from graphkiln.runtime.cpu.weights import lend
+from graphkiln.runtime.cpu.weights import lend, move_filters_into_bodies
 
 
 class CpuRunner:
@@ -33,9 +34,10 @@ class CpuRunner:
         self._string_outputs = [index for index, value in enumerate(graph.outputs) if _is_string(value)]
         if self._numbering:
             self._numbering.convert(proto.graph)
+        move_filters_into_bodies(graph, proto.graph, weights)
         self._lent = lend(graph, proto.graph, weights)
         options = sessions.quiet_options()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = threads or usable_cores()  # left to itself, it would also pin each to a core
         # Between calls, the cores belong to whoever reads the next request.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         for key, value in session_settings(graph).items():

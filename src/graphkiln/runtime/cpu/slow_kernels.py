@@ -4,17 +4,31 @@ import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import Builder
-from graphkiln.ir.values import attributes, constant_of, dtype_of, inverse, made_by, operands, shape_of
+from graphkiln.ir.values import attributes, constant_of, dims_of, dtype_of, inverse, made_by, operands, shape_of
 from graphkiln.rewrite.driver import apply_rules, rule
 from graphkiln.rewrite.layout import merge_transposes
 from graphkiln.runtime.cpu.narrow_convolutions import fill_lanes
+from graphkiln.runtime.cpu.photographs import resize_by_lines
 
 _SHORTEST_FAST_ROW = 16  # elements
 
 
 def with_fast_kernels(graph: Graph) -> Graph:
-    apply_rules(graph, [_whole_rows, _parametric_relu, _softmax_across_planes, merge_transposes, fill_lanes])
+    own = [_without_filling, _whole_rows, _parametric_relu, _softmax_across_planes]
+    apply_rules(graph, [*own, fill_lanes, resize_by_lines, merge_transposes])
     return graph
+
+
+@rule("Add", "Max", "Min", "Mul", "Sub", "Where")
+def _without_filling(op: Builder, node: Node) -> Value | None:
+    """`zeros_like(x)` beside `x` need not be made, and takes three nodes or more."""
+    inputs = operands(node)
+    for index, value in enumerate(inputs):
+        number = constant_of(fill.inputs[0]) if (fill := made_by(value, "Expand")) else None
+        shapes = [shape_of(other) for other in inputs if other is not value]
+        if number is not None and not number.ndim and shape_of(value) is not None and shape_of(value) in shapes:
+            return op.emit(node.op_type, [*inputs[:index], number, *inputs[index + 1 :]], attributes(node))[0]
+    return None
 
 
 def _has_short_rows(value: Value) -> bool:
@@ -66,6 +80,8 @@ def _parametric_relu(op: Builder, node: Node) -> Value | None:
     zero, slope = constant_of(test.inputs[1]), constant_of(row.inputs[0] if row else factor)
     if dtype_of(x) != np.float32 or zero is None or zero.any() or slope is None or not np.isfinite(slope).all():
         return None
+    if made_by(x, "Conv") and slope.shape[-3:] == (slope.size, 1, 1):  # these ops, unlike Min, keep its blocked layout
+        return op.Add(op.Relu(x), op.Mul(op.Relu(op.Mul(x, -np.ones_like(slope))), -slope))
     return op.Add(op.Relu(x), op.Mul(op.Min(x, zero), factor))
 
 
@@ -73,14 +89,20 @@ def _parametric_relu(op: Builder, node: Node) -> Value | None:
 def _softmax_across_planes(op: Builder, node: Node) -> Value | None:
     """A few classes for each pixel would be taken one pixel at a time. With channels first, whole planes are."""
     x = node.inputs[0]
-    if x is None or dtype_of(x) != np.float32 or attributes(node).get("axis", -1) != -1 or not _has_short_rows(x):
+    if x is None or dtype_of(x) != np.float32 or attributes(node).get("axis", -1) != -1:
         return None
-    *_, classes = shape = shape_of(x) or ()
-    order = [0, len(shape) - 1, *range(1, len(shape) - 1)]
+    pictures = operands(flat)[0] if (flat := made_by(x, "Reshape")) else x  # TensorFlow 1 lists the pixels first
+    shape = shape_of(x) or ()
+    if not _has_short_rows(x) and not (
+        len(shape) == 2 and _has_short_rows(pictures) and shape[1] == dims_of(pictures)[-1]
+    ):
+        return None
+    axis, order = int(len(shape) > 2), list(range(len(shape) - 1))
+    order.insert(axis, len(order))
     planes = op.Transpose(x, perm=order)
 
     def each_plane(value: Value) -> list[Value]:
-        return list(op.emit("Split", [value], {"axis": 1, "num_outputs": classes}, outputs=int(classes)))
+        return list(op.emit("Split", [value], {"axis": axis, "num_outputs": shape[-1]}, outputs=int(shape[-1])))
 
     powers = op.Exp(op.Sub(planes, op.Max(*each_plane(planes))))
     return op.Transpose(op.Div(powers, op.Sum(*each_plane(powers))), perm=inverse(order))

@@ -1,4 +1,6 @@
-"""Keep down the copies of weights. A session makes one of its own, and a second of each matrix as it packs it."""
+"""Hand weights to a session, which makes one copy of its own, and a second of each matrix as it packs it."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -10,6 +12,8 @@ from graphkiln.ir.values import constant_of
 
 SMALLEST_LENT = {"Gather": 2**28, "Gemm": 2**30, "MatMul": 2**30}
 """In bytes, by the op that reads it. A lookup gains nothing from the session's copy, but a product does."""
+
+_MOST_INLINE = 2**29  # bytes; a protobuf holds less than 2 GiB
 
 
 def lay_out(graph: Graph) -> None:
@@ -30,3 +34,27 @@ def lend(graph: Graph, proto: onnx.GraphProto, weights: dict[str, np.ndarray]) -
             proto.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
             proto.initializer.remove(tensor)
     return lent
+
+
+def move_filters_into_bodies(graph: Graph, proto: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
+    """A convolution in a branch or loop gets the fast layout only if that very body holds its filters."""
+    homes: dict[str | None, str | None] = {}  # the one convolution that reads each
+    for value in constants_in(graph):
+        reader, *others = (use.node for use in value.uses() if use.node.graph is not None)
+        if reader.op_type == "Conv" and reader.graph is not graph and not others:
+            homes[value.name] = reader.name
+    if sum(array.nbytes for name, array in weights.items() if name in homes) > _MOST_INLINE:
+        return
+    body_of = {node.name: body for body in _bodies_in(proto) for node in body.node}
+    for tensor in [tensor for tensor in proto.initializer if tensor.name in homes]:
+        inline = (
+            onnx.numpy_helper.from_array(weights.pop(tensor.name), tensor.name) if tensor.name in weights else tensor
+        )
+        body_of[homes[tensor.name]].initializer.append(inline)
+        proto.initializer.remove(tensor)
+
+
+def _bodies_in(proto: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    for body in (each.g for node in proto.node for each in node.attribute if each.HasField("g")):
+        yield body
+        yield from _bodies_in(body)

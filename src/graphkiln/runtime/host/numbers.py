@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.runtime.host.arrays import each, quoted
+from graphkiln.runtime.host.arrays import each, items, quoted
 from graphkiln.runtime.host.runner import computes
 from graphkiln.signature import STRING
 
@@ -17,6 +17,7 @@ _INTEGER = re.compile(rb"\s*([+-]?)0*(\d{1,20})\s*")
 _DECIMAL = re.compile(rb"\s*[+-]?((\d++\.?\d*+|\.\d++)(e[+-]?\d++)?|inf|infinity|nan)\s*", re.IGNORECASE)
 _HEXADECIMAL = re.compile(rb"\s*[+-]?0x([\da-f]++\.?[\da-f]*+|\.[\da-f]++)(p[+-]?\d{1,3})?\s*", re.IGNORECASE)
 _BITS_BELOW_FLOAT32 = 29
+_LONGEST_PLAIN = 32
 
 
 def parser(dtype: np.dtype) -> Callable[[bytes], Any]:
@@ -55,9 +56,25 @@ def _as_float32(text: bytes) -> float:
     return number if exact == number else math.nextafter(number, math.inf if exact > number else -math.inf)
 
 
+def _plain_numbers(texts: list[bytes], dtype: np.dtype) -> np.ndarray | None:
+    """All at once, if they hold only characters that Python reads as C does. Anything odd is left to `parser`."""
+    if b"".join(texts).translate(None, b"0123456789+-.eE") or max(map(len, texts), default=0) > _LONGEST_PLAIN:
+        return None
+    try:
+        if dtype.kind != "f":
+            return np.array(list(map(int, texts)), dtype)
+        wide = np.array(list(map(float, texts)))
+    except (ValueError, OverflowError):
+        return None
+    is_half_way = wide.view(np.int64) % 2**_BITS_BELOW_FLOAT32 == 2 ** (_BITS_BELOW_FLOAT32 - 1)
+    return None if dtype == np.float32 and is_half_way.any() else wide.astype(dtype)
+
+
 @computes("StringToNumber")
 def string_to_number(text: np.ndarray, *, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore"):
+        if (plain := _plain_numbers(items(text), np.dtype(dtype))) is not None:
+            return plain.reshape(text.shape)
         return each(parser(np.dtype(dtype)), text, dtype)
 
 

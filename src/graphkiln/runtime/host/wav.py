@@ -26,8 +26,10 @@ def decode_wav(contents: np.ndarray, *, channels: int, samples: int) -> tuple[np
     data = chunks[b"data"]
     frames = np.frombuffer(data, "<i2", len(data) // frame_size * stored).reshape(-1, stored)
     audio = filled([len(frames) if samples < 0 else samples, stored if channels < 0 else channels], zero(np.float32))
-    sources = np.arange(audio.shape[1]).clip(max=stored - 1)  # the last channel fills any more
-    audio[: len(frames)] = frames[: len(audio), sources] / np.float32(_FULL_SCALE)
+    scaled = frames[: len(audio), : audio.shape[1]] * np.float32(1 / _FULL_SCALE)
+    audio[: len(frames), :stored] = scaled
+    if audio.shape[1] > stored:  # the last channel fills any more
+        audio[: len(frames), stored:] = scaled[:, -1:]
     return audio, rate
 
 
