@@ -10,6 +10,7 @@ from graphkiln.engine import Engine
 from graphkiln.engine.file import is_engine
 from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, listing
 from graphkiln.formats.source import read_source
+from graphkiln.runtime.cores import usable_cores
 from graphkiln.serve.core.catalog import DEFAULT_SIGNATURE, PREDICT, Method, Servable
 from graphkiln.serve.core.instance import Instance
 from graphkiln.serve.core.interface import Interface
@@ -121,7 +122,9 @@ class _Loader:
         return {name: copy.deepcopy(meta_graph.signature_def[name]) for name in names}, chosen
 
     def _complete(self, engine: Engine) -> Config:
-        config = complete(self._source.config, engine, self._default_rows, self._batching.num_batch_threads.value)
+        # On so few cores, a second run would only take turns with the first one's helper thread, and slow both.
+        threads = self._batching.num_batch_threads.value or int(engine.device == "cpu" and usable_cores() <= 2)
+        config = complete(self._source.config, engine, self._default_rows, threads)
         if not self._source.is_tensorflow_serving_layout:
             config.default_model_filename = config.default_model_filename or self._source.path.name
         if self._signature not in (None, DEFAULT_SIGNATURE):
