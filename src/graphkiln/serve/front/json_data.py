@@ -80,7 +80,7 @@ def _narrow(name: str, wide: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return wide
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
-    changed = narrow != wide if dtype.kind in "iu" else np.isinf(narrow) & np.isfinite(wide)
+    changed = narrow != wide if dtype.kind in "iu" else np.isfinite(wide[np.isinf(narrow)])
     if changed.any():
         raise _out_of_range(name, dtype)
     return narrow

@@ -16,10 +16,10 @@ from graphkiln.errors import InputError
 MAX_DEPTH = 64
 
 _LARGE_BYTES = 8 << 10
-_PIECE_BYTES = 128 << 10
+_PIECE_BYTES = 256 << 10
 _MANY_NUMBERS = 128
 _BYTES_PER_STEP = 200  # With more small values than one for this many bytes, a document is not mostly tensors.
-_ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
+_ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],\0"))
 _TOO_DEEP = f"The request's JSON is nested more than {MAX_DEPTH} deep."
 
 
@@ -77,16 +77,17 @@ def _parse_tensors(text: memoryview) -> Any:
     except (ValueError, RuntimeError):
         return None
     # A shape is guessed from first elements. It is right if it gives the text's own brackets and commas.
-    ranks = set()
+    found: list[Numbers] = []
 
-    def outline(numbers: Numbers) -> orjson.Fragment:
-        ranks.add(len(numbers.shape))
-        return orjson.Fragment(numbers.punctuation())
+    def set_aside(numbers: Numbers) -> orjson.Fragment:
+        found.append(numbers)
+        return orjson.Fragment(b"\0")  # which JSON never holds
 
-    implied = orjson.dumps(document, default=outline)
-    if ranks == {1} and implied.count(b"[") == _most_openings(text):
+    first, *after = orjson.dumps(document, default=set_aside).translate(None, _ALL_BUT_PUNCTUATION).split(b"\0")
+    implied = b"".join([first, *(each.punctuation() + rest for each, rest in zip(found, after, strict=True))])
+    if all(len(each.shape) == 1 for each in found) and implied.count(b"[") == _most_openings(text):
         return document  # A flat list can only be wrong by holding another.
-    return document if implied.translate(None, _ALL_BUT_PUNCTUATION) == _punctuation(text) else None
+    return document if implied == _punctuation(text) else None
 
 
 def _most_openings(text: memoryview) -> int:
@@ -95,9 +96,15 @@ def _most_openings(text: memoryview) -> int:
 
 
 def _punctuation(text: memoryview) -> bytes:
-    """This is faster than `bytes.translate`, and needs no copy."""
-    pieces = _pieces(text)
-    return b"".join(each.compress((each == ord(",")) | (each == ord("[")) | (each == ord("]"))).data for each in pieces)
+    """This takes half as long as `bytes.translate`. Most of a tensor's text is digits, which go four at a time."""
+
+    def marked(piece: np.ndarray) -> np.ndarray:
+        return (piece == ord(",")) | (piece == ord("[")) | (piece == ord("]"))
+
+    end = len(text) - len(text) % 4
+    words = [each.view("u4").compress(marked(each).view("u4") != 0) for each in _pieces(text[:end])]
+    thinned = np.concatenate([*(each.view("u1") for each in words), np.frombuffer(text[end:], "u1")])
+    return thinned.compress(marked(thinned)).tobytes()
 
 
 def _pieces(text: memoryview) -> Iterator[np.ndarray]:
