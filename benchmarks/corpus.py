@@ -96,6 +96,8 @@ def measure(folder, case, args):
     except (tf.errors.OpError, ValueError):
         return "TensorFlow refuses it"
     if not case.get("strict", True):  # TensorFlow's answers are then far from its own with oneDNN off, which are kept
+        if args.repeat > 1 or args.enlarge > 1:
+            return "it has no right answer for other inputs"
         with np.load(folder / "io.npz") as file:
             wanted = [file[f"out/{key}"] for key in case["outputs"]]
     ours = graphkiln_call(folder / case["model"], case, inputs)

@@ -14,7 +14,7 @@ from tests.support.graphs import tensorflow_answers, trace
 
 tf = pytest.importorskip("tensorflow")
 
-X, COLOURS = floats(2, 16, 3), floats(3)
+X, COLOURS, SLOPES = floats(2, 16, 3), floats(3), floats(20)
 X[0, 0], X[0, 1] = (np.nan, np.inf, -np.inf), 0
 
 
@@ -111,12 +111,24 @@ def test_only_a_parametric_relu_loses_its_where(tmp_path, function, is_relu):
     assert ("Where" not in nodes_for(function, tmp_path)) == is_relu
 
 
-def test_a_parametric_relu_after_a_convolution_has_no_minimum(tmp_path):
+@pytest.mark.parametrize(
+    ("activation", "is_relu"),
+    [
+        (lambda y: tf.where(y > 0, y, y * SLOPES), True),
+        (lambda y: tf.nn.relu(y) + SLOPES * (y - abs(y)) * 0.5, True),
+        (lambda y: tf.nn.relu(y) + -SLOPES * tf.nn.relu(-y), True),
+        (lambda y: tf.nn.relu(y) + SLOPES * (abs(y) - y), False),
+        (lambda y: tf.nn.relu(y) + SLOPES * (y - abs(y + 1)), False),
+        (lambda y: tf.nn.relu(y) + y * tf.nn.relu(-y), False),
+        (lambda y: tf.nn.relu(y) + floats(16, 20) * tf.nn.relu(-y), False),
+    ],
+)
+def test_only_a_parametric_relu_keeps_to_the_ops_of_the_blocked_layout(tmp_path, activation, is_relu):
     def layer(x):
-        y = tf.nn.conv2d(x, floats(1, 1, 3, 20), 1, "SAME")
-        return tf.where(y > 0, y, y * floats(20))
+        return activation(tf.nn.conv2d(x, floats(1, 1, 3, 20), 1, "SAME"))
 
-    assert not {"Min", "Where"} & nodes_for(layer, tmp_path, X[None], shape=(1, *X.shape)).keys()
+    nodes = nodes_for(layer, tmp_path, X[None], shape=(1, *X.shape))
+    assert (not {"Abs", "Min", "Neg", "Where"} & nodes.keys()) == is_relu
 
 
 @pytest.mark.parametrize(("classes", "is_by_planes"), [(3, True), (6, False)])

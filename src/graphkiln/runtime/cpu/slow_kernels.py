@@ -7,6 +7,7 @@ from graphkiln.ir import Builder
 from graphkiln.ir.values import attributes, constant_of, dims_of, dtype_of, inverse, made_by, operands, shape_of
 from graphkiln.rewrite.driver import apply_rules, rule
 from graphkiln.rewrite.layout import merge_transposes
+from graphkiln.runtime.cpu import parametric_relus
 from graphkiln.runtime.cpu.narrow_convolutions import fill_lanes
 from graphkiln.runtime.cpu.photographs import resize_by_lines
 
@@ -14,8 +15,8 @@ _SHORTEST_FAST_ROW = 16  # elements
 
 
 def with_fast_kernels(graph: Graph) -> Graph:
-    own = [_without_filling, _whole_rows, _parametric_relu, _softmax_across_planes]
-    apply_rules(graph, [*own, fill_lanes, resize_by_lines, merge_transposes])
+    own = [_without_filling, _whole_rows, _softmax_across_planes]
+    apply_rules(graph, [*own, *parametric_relus.RULES, fill_lanes, resize_by_lines, merge_transposes])
     return graph
 
 
@@ -68,23 +69,6 @@ def _is_small_part(value: Value) -> bool:
     return shape is not None and height == 1 and (width == 1) != (channels == 1)
 
 
-@rule("Where")
-def _parametric_relu(op: Builder, node: Node) -> Value | None:
-    """`where(x > 0, x, x * slope)`. Where, like PRelu, tests one element at a time."""
-    condition, x, negative = operands(node)
-    test, product = made_by(condition, "Greater"), made_by(negative, "Mul")
-    if test is None or product is None or test.inputs[0] is not x or x not in product.inputs:
-        return None
-    factor = operands(product)[product.inputs[0] is x]
-    row = made_by(factor, "Expand")  # as `_whole_rows` leaves it
-    zero, slope = constant_of(test.inputs[1]), constant_of(row.inputs[0] if row else factor)
-    if dtype_of(x) != np.float32 or zero is None or zero.any() or slope is None or not np.isfinite(slope).all():
-        return None
-    if made_by(x, "Conv") and slope.shape[-3:] == (slope.size, 1, 1):  # these ops, unlike Min, keep its blocked layout
-        return op.Add(op.Relu(x), op.Mul(op.Relu(op.Mul(x, -np.ones_like(slope))), -slope))
-    return op.Add(op.Relu(x), op.Mul(op.Min(x, zero), factor))
-
-
 @rule("Softmax")
 def _softmax_across_planes(op: Builder, node: Node) -> Value | None:
     """A few classes for each pixel would be taken one pixel at a time. With channels first, whole planes are."""
@@ -99,10 +83,9 @@ def _softmax_across_planes(op: Builder, node: Node) -> Value | None:
         return None
     axis, order = int(len(shape) > 2), list(range(len(shape) - 1))
     order.insert(axis, len(order))
-    planes = op.Transpose(x, perm=order)
-
-    def each_plane(value: Value) -> list[Value]:
-        return list(op.emit("Split", [value], {"axis": axis, "num_outputs": shape[-1]}, outputs=int(shape[-1])))
-
-    powers = op.Exp(op.Sub(planes, op.Max(*each_plane(planes))))
-    return op.Transpose(op.Div(powers, op.Sum(*each_plane(powers))), perm=inverse(order))
+    attrs = {"axis": axis, "num_outputs": shape[-1]}
+    planes = op.emit("Split", [op.Transpose(x, perm=order)], attrs, outputs=int(shape[-1]))
+    highest = op.Max(*planes)
+    powers = [op.Exp(op.Sub(plane, highest)) for plane in planes]
+    total = op.Sum(*powers)
+    return op.Transpose(op.Concat(*(op.Div(each, total) for each in powers), axis=axis), perm=inverse(order))

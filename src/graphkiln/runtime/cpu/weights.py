@@ -38,11 +38,11 @@ def lend(graph: Graph, proto: onnx.GraphProto, weights: dict[str, np.ndarray]) -
 
 def move_filters_into_bodies(graph: Graph, proto: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
     """A convolution in a branch or loop gets the fast layout only if that very body holds its filters."""
-    homes: dict[str | None, str | None] = {}  # the one convolution that reads each
+    homes: dict[str | None, str] = {}  # the one convolution that reads each
     for value in constants_in(graph):
         reader, *others = (use.node for use in value.uses() if use.node.graph is not None)
         if reader.op_type == "Conv" and reader.graph is not graph and not others:
-            homes[value.name] = reader.name
+            homes[value.name] = str(reader.name)
     if sum(array.nbytes for name, array in weights.items() if name in homes) > _MOST_INLINE:
         return
     body_of = {node.name: body for body in _bodies_in(proto) for node in body.node}

@@ -39,7 +39,7 @@ class HostRunner:
 
 def _read_only(array: np.ndarray) -> np.ndarray:
     view = np.asarray(array).view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 
