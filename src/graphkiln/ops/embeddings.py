@@ -14,6 +14,8 @@ from graphkiln.ir.values import attributes, constant_of, made_by, operands, shap
 from graphkiln.ops.operands import part, unwrapped
 from graphkiln.ops.registry import Op
 
+_FIRST_COLUMN = [[0], [1], [1], [1]]  # as the starts, ends, axes and steps of a slice
+
 
 @dataclass(frozen=True)
 class Bags:
@@ -32,8 +34,8 @@ class Bags:
 
 def bags_in(op: Op, indices: Value, values: Value, shape: Value, default: Value) -> Bags | None:
     """From the operands of SparseFillEmptyRows. A count of rows that is data is left to the host, which limits it."""
-    count, known = part(op, shape, 0, 1), constant_of(default)
-    if known is None or not holds_only_sizes(count) or len(shape_of(indices) or ()) != 2:
+    known, ranks = constant_of(default), [len(shape_of(each) or ()) for each in (indices, shape)]
+    if known is None or ranks != [2, 1] or not holds_only_sizes(count := part(op, shape, 0, 1)):
         return None
     return Bags(values, unwrapped(op, op.Gather(indices, np.int64(0), axis=1)), count, known)
 
@@ -43,13 +45,8 @@ def before_filling(op: Op, table: Value, ids: Value, segments: Value) -> Bags | 
     fill, column = made_by(ids, "FillEmptyRows"), _behind(segments, "Cast", "Squeeze")
     if fill is None or ids is not fill.outputs[1] or not (cut := made_by(column, "Slice")):
         return None
-    source, *bounds = operands(cut)
-    if source is not fill.outputs[0] or [np.ravel(constant_of(each)).tolist() for each in bounds] != [
-        [0],
-        [1],
-        [1],
-        [1],
-    ]:
+    bounds = [None if (known := constant_of(each)) is None else known.tolist() for each in cut.inputs[1:]]
+    if cut.inputs[0] is not fill.outputs[0] or bounds != _FIRST_COLUMN:
         return None
     bags, length = bags_in(op, *operands(fill)), (shape_of(table) or [None])[0]
     return bags if bags and isinstance(length, int) and 0 <= bags.default < length else None
