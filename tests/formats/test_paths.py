@@ -42,6 +42,12 @@ def test_the_examples_from_any_path_into_them(path):
     assert_answers_as(path.split("/")[0], EXAMPLES / "models" / path)
 
 
+def test_a_name_in_capitals_is_found(tmp_path):
+    shutil.copy(GRAPH_DEF, tmp_path / "MODEL.PB")
+    (tmp_path / "CONFIG.PBTXT").touch()
+    assert_answers_as("shapes_tf1", tmp_path)
+
+
 def test_the_newest_version_is_taken(tmp_path):
     (tmp_path / "9").mkdir()
     shutil.copytree(SAVED_MODEL, tmp_path / "10")

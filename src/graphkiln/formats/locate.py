@@ -86,8 +86,8 @@ def _in_folder(folder: Path) -> Path:
 
 def _may_be_model(entry: Path) -> bool:
     if entry.is_dir():
-        return entry.suffix == ".savedmodel" or _saved_model_in(entry) is not None
-    return entry.suffix in _MODEL_SUFFIXES and entry.name not in _NEVER_MODELS
+        return entry.suffix.lower() == ".savedmodel" or _saved_model_in(entry) is not None
+    return entry.suffix.lower() in _MODEL_SUFFIXES and entry.name.lower() not in _NEVER_MODELS
 
 
 def _saved_model_in(folder: Path) -> Path | None:
