@@ -2,18 +2,20 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.cli.serve import _read_token
 from graphkiln.errors import GraphkilnError, ModelError, UnsupportedError
 from graphkiln.serve.core.catalog import Catalog, Entry
 from graphkiln.serve.core.ensemble import assemble
 from graphkiln.serve.core.version import load_version
 from graphkiln.serve.files import cache, models_config
 from graphkiln.serve.files.cache import load_engine
-from graphkiln.serve.files.layout import Home, read_sources
+from graphkiln.serve.files.layout import Home, Source, read_sources, repository_homes
 from graphkiln.serve.settings import Settings
 from graphkiln.signature import ShapeRange
 from tests.serve import models
@@ -88,6 +90,60 @@ def test_files_saved_on_windows_and_with_spaces_at_the_ends_of_lines(shapes):
         text = (shapes / name).read_text().replace("\n", " \n")
         (shapes / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert sources(shapes)[0].labels["probabilities"][:4] == ["square", "plus", "cross", "triangle"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline", "ending"), [("utf-8-sig", "\r\n", "\n \n"), ("utf-8", "\r", "\n"), ("utf-8", "\n", "")]
+)
+def test_tensorflow_servings_files_and_a_token_however_they_were_saved(tmp_path, encoding, newline, ending):
+    def saved(text):
+        (tmp_path / "file").write_text(text + ending, encoding=encoding, newline=newline)
+        return tmp_path / "file"
+
+    listed = saved('# ours\nmodel_config_list {\n  config { name: "café" base_path: "/a" }\n}')
+    assert models_config.configured_homes(Settings(model_config_file=listed)) == [Home("café", Path("/a"), "base path")]
+    settings = Settings(batching_parameters_file=saved("# ours\nmax_batch_size {\n  value: 7\n}"))
+    source = Source(None, 1, "base path", tmp_path, tmp_path)
+    assert models_config.batching_parameters(source, settings).max_batch_size.value == 7
+    assert _read_token(saved("sesame")) == "sesame"
+
+
+def test_a_label_file_that_is_empty_or_not_utf8_is_refused(shapes):
+    for content, words in ((b"\r\n", "is empty"), ("square".encode("utf-16"), "is not UTF-8")):
+        (shapes / "labels.txt").write_bytes(content)
+        with pytest.raises(ModelError, match=f"labels.txt {words}"):
+            sources(shapes)
+
+
+def test_stray_files_at_every_level_change_nothing(tmp_path):
+    repository = shutil.copytree(EXAMPLES / "models", tmp_path / "models")
+    folders = [repository, *(path for path in repository.rglob("*") if path.is_dir())]
+    for folder in folders:
+        (folder / "README").write_text("Ours.")
+    before = [sources(repository / name) for name in ("shapes_tf1", "shapes_tf2")]
+    for folder in folders:
+        for name in [".DS_Store", "Thumbs.db", *(f"._{path.name}" for path in folder.iterdir())]:
+            (folder / name).write_bytes(b"\0\5\x16\7\xff")
+        for name in ("__MACOSX", ".ipynb_checkpoints", "lost+found", "$RECYCLE.BIN", "@eaDir"):
+            (folder / name / "9").mkdir(parents=True)
+            (folder / name / "config.pbtxt").write_text("broken {")
+    homes = repository_homes([repository])
+    assert [read_sources(home, SETTINGS) for home in homes] == before
+    assert [load(home.path).servable.version for home in homes] == [1, 1]
+
+
+@pytest.mark.parametrize("mounted", [".", "shapes_tf1", "shapes_tf1/1"])
+def test_a_volume_that_kubernetes_makes_of_links(tmp_path, mounted):
+    repository = tmp_path / "models"
+    shutil.copytree(EXAMPLES / "models/shapes_tf1", repository / "shapes_tf1")
+    volume, names = repository / mounted, [path.name for path in (repository / mounted).iterdir()]
+    (volume / "..2031_01_01").mkdir()
+    (volume / "..data").symlink_to("..2031_01_01")
+    for name in names:
+        (volume / name).rename(volume / "..data" / name)
+        (volume / name).symlink_to(f"..data/{name}")
+    [home] = repository_homes([repository])
+    assert load(home.path).servable.labels["probabilities"][3] == "triangle"
 
 
 def test_an_input_of_unknown_rank_may_be_a_scalar(tmp_path):
@@ -215,7 +271,7 @@ def test_batching_parameters_set_the_largest_batch(model_files, tmp_path):
     assert load(model_files / "half", "base path", settings).servable.interface.max_batch_size == 7
 
 
-@pytest.mark.parametrize("fields", ['base_path: "s3://bucket/a"', 'base_path: "/a" logging_config {}'])
+@pytest.mark.parametrize("fields", ['base_path: "hdfs://cluster/a"', 'base_path: "/a" logging_config {}'])
 def test_what_we_lack_in_a_list_of_models_is_refused(tmp_path, fields):
     (tmp_path / "list").write_text(f'model_config_list {{ config {{ name: "a" {fields} }} }}')
     with pytest.raises(UnsupportedError, match=re.escape("'a'")):

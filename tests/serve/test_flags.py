@@ -7,6 +7,7 @@ import pytest
 from graphkiln.cli import app
 from graphkiln.errors import GraphkilnError
 from graphkiln.serve import server
+from graphkiln.serve.files.mirror import origin_of
 from graphkiln.serve.settings import Address
 
 
@@ -72,6 +73,13 @@ def test_a_tritonserver_command_line(settings_of, caplog):
 def test_a_tensorflow_model_server_command_line(settings_of, line, environment, expected, base_path):
     settings = settings_of(line, **environment)
     assert (ports(settings), settings.model_name, settings.model_base_path) == (expected, "m", Path(base_path))
+
+
+def test_urls_stay_urls(settings_of):
+    settings = settings_of("s3://b/m --model-store=s3://minio:9000/b --model_config_file gs://b/models.config")
+    places = [origin_of(settings.model), *settings.model_repository, settings.model_config_file]
+    assert list(map(str, places)) == ["s3://b/m", "s3://minio:9000/b", "gs://b/models.config"]
+    assert str(settings_of("", MODEL_NAME="m", MODEL_BASE_PATH="gs://b/models").model_base_path) == "gs://b/models/m"
 
 
 def test_tritons_tls_flags_count_only_when_switched_on(settings_of):

@@ -1,5 +1,6 @@
 """Reads object storage through fsspec, by the URLs that Triton and TensorFlow Serving take."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ _CREDENTIALS = {
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or give the machine a service account",
 }
 _TRITON_ENDPOINT = re.compile(r"(?P<scheme>https?://)?(?P<host>[\w.-]+:\d+)/(?P<path>.*)")
+
+# It would log a traceback, at every poll, for the error that it also raises.
+logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
 
 
 @dataclass(frozen=True)
