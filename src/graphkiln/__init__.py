@@ -1,7 +1,7 @@
 """Build fast engines from TensorFlow models, and serve them."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from graphkiln.errors import DeviceError, GraphkilnError, InputError, ModelError, UnsupportedError, VerificationError
 
@@ -26,11 +26,12 @@ __all__ = [
     "load_op_library",
 ]
 
+if not TYPE_CHECKING:  # a type checker that saw this would accept any name
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `graphkiln --help` and the kernel compiler's workers start at once.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from graphkiln import engine
+    def __getattr__(name: str) -> object:
+        # Imported on first use, so that `graphkiln --help` and the kernel compiler's workers start at once.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from graphkiln import engine
 
-    return getattr(engine, name)
+        return getattr(engine, name)

@@ -45,6 +45,12 @@ def test_int8_leaves_a_calibration_for_a_later_build(capsys, tmp_path):
     assert "for cpu in int8" in later[1]
 
 
+def test_a_plan_for_another_device_is_not_timed_on_this_one(capsys):
+    options = ("--precision", "fp16", "--target", "cuda", "--samples", "samples.npz", *QUICK)
+    status, printed, _ = run_command(capsys, "build", GRAPH_DEF, "-o", "model.engine", *options)
+    assert (status, "Speed" in printed, "for cuda in fp16" in printed) == (0, False, True)
+
+
 def test_a_failing_engine_is_not_written_unless_forced(capsys, tmp_path):
     command = ("build", GRAPH_DEF, "-o", "model.engine", "--precision", "bf16", "--max-error", "1e-6", *QUICK)
     (tmp_path / "model.engine").write_text("the engine in production")

@@ -1,6 +1,7 @@
 """The `graphkiln` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import logging
+import os
 import sys
 
 import typer
@@ -30,6 +31,9 @@ app.command(cls=serve.ServeCommand)(serve.serve)
 def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("graphkiln").setLevel(logging.INFO)
+    # Where TensorFlow is needed, its notices would bury the command's own output.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
     try:
         app()
     except GraphkilnError as error:

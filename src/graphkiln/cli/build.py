@@ -79,4 +79,6 @@ def build(
         return
     print_signature(engine.inputs, engine.outputs)
     print(engine.report)
-    print(f"Built {written} for {engine.device} in {engine.precision}, in {time.monotonic() - started:.1f} s.")
+    print(
+        f"Built {written} for {target or engine.device} in {engine.precision}, in {time.monotonic() - started:.1f} s."
+    )

@@ -144,6 +144,9 @@ class Build(Generic[E]):
 
     def _with_times(self, report: Report) -> Report:
         could_run = self._chosen.verdict.failing is not None
+        if self._wishes.for_gpu != self._wishes.on_gpu:
+            self._notes.append(f"The plan is for {self._wishes.target}, so it was verified here but not timed.")
+            return report
         if (inputs := self._trials.first) is None or not could_run:
             return report
         ours, theirs = median_ms([timer(self._chosen.subject, inputs), lambda: self._reference.timed(inputs)[1]])
