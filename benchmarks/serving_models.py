@@ -7,7 +7,7 @@ import numpy as np
 
 from graphkiln.engine.file import is_engine
 from graphkiln.formats.locate import SAVED_MODEL_FILES, locate
-from graphkiln.serve.datatypes import DATATYPES, DTYPES
+from graphkiln.serve.datatypes import DATATYPES, DTYPES, pack, unpack
 from graphkiln.serve.kserve.grpc import kserve
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
@@ -49,7 +49,7 @@ def json_request(inputs, flat=False):
     """tritonclient writes each tensor as one flat list."""
     lists = {name: (array.ravel() if flat else array).tolist() for name, array in inputs.items()}
     tensors = [each | {"data": lists[each["name"]]} for each in _described(inputs)]
-    return json.dumps({"inputs": tensors}).encode()
+    return json.dumps({"inputs": tensors}, default=bytes.decode).encode()
 
 
 def read_json_reply(reply):
@@ -60,7 +60,7 @@ def read_json_reply(reply):
 
 
 def grpc_request(model, inputs):
-    blocks = [array.tobytes() for array in inputs.values()]
+    blocks = [bytes(pack(array)) for array in inputs.values()]
     message = kserve.ModelInferRequest(model_name=model, inputs=_described(inputs), raw_input_contents=blocks)
     return message.SerializeToString()
 
@@ -68,7 +68,10 @@ def grpc_request(model, inputs):
 def infer_over_grpc(channel, request):
     reply = kserve.ModelInferResponse.FromString(channel.unary_unary(INFER)(request, timeout=120))
     pairs = zip(reply.outputs, reply.raw_output_contents, strict=True)
-    return {each.name: np.frombuffer(block, DTYPES[each.datatype]).reshape(each.shape) for each, block in pairs}
+    return {
+        each.name: unpack(each.name, memoryview(block), DTYPES[each.datatype], each.shape[:]).reshape(each.shape)
+        for each, block in pairs
+    }
 
 
 def check_answers(got, wanted, precision):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from graphkiln.errors import InputError
 from graphkiln.serve.front.json_data import to_array
 from graphkiln.serve.front.json_text import Numbers, dumps, json_numbers, parse_object
+from graphkiln.serve.tfserving.rest_bodies import encode_predict
 
 PADDING = " " * 10_000  # so that any document counts as large
 
@@ -71,3 +72,20 @@ def test_floats_survive_being_written_and_read():
     floats = floats[np.isfinite(floats)]
     np.testing.assert_array_equal(np.float32(json.loads(dumps(json_numbers(floats)))), floats)
     assert dumps(json_numbers(np.float32([3, 0.1]))) == b"[3.0,0.1]"
+
+
+def test_rows_of_several_outputs_keep_each_value():
+    outputs = {
+        "short": np.float32([0.1, 2]),
+        "odd": np.float32([[0.1, np.nan], [0.1, 1]])[:, ::-1],
+        "half": np.float16([[0.5], [1]]),
+        "large": np.uint64([2**64 - 1, 0]),
+        "flag": np.array([[True], [False]]),
+        "text": np.array([b"a", b"\xff"], object),
+    }
+    assert dumps(encode_predict(outputs, by_row=True)) == (
+        b'{"predictions":['
+        b'{"short":0.1,"odd":[NaN,0.10000000149011612],"half":[0.5],"large":18446744073709551615,'
+        b'"flag":[true],"text":"a"},'
+        b'{"short":2.0,"odd":[1.0,0.1],"half":[1.0],"large":0,"flag":[false],"text":{"b64":"/w=="}}]}'
+    )

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +30,10 @@ def config_type(dtype: np.dtype) -> str:
 
 def pack(array: np.ndarray) -> memoryview:
     if array.dtype == STRING:
-        return memoryview(b"".join(_STRING_LENGTH.pack(len(item)) + item for item in array.flat))
+        items = array.ravel().tolist()
+        parts = items * 2
+        parts[::2], parts[1::2] = map(_STRING_LENGTH.pack, map(len, items)), items
+        return memoryview(b"".join(parts))
     return array.ravel().view(np.uint8).data
 
 
@@ -47,10 +51,12 @@ def unpack(name: str, data: memoryview, dtype: np.dtype, shape: list[int]) -> np
 
 def _unpack_strings(name: str, data: memoryview, count: int) -> np.ndarray:
     strings: list[bytes] = []
-    end = 0
-    while len(strings) < count and (start := end + _STRING_LENGTH.size) <= len(data):
-        end = start + _STRING_LENGTH.unpack_from(data, end)[0]
-        strings.append(bytes(data[start:end]))
+    text, length_at, end = bytes(data), _STRING_LENGTH.unpack_from, 0
+    with suppress(struct.error):  # The bytes have run out.
+        for _ in range(count):
+            start = end + 4
+            end = start + length_at(text, end)[0]
+            strings.append(text[start:end])
     if len(strings) != count or end != len(data):
         raise InputError(f"The {len(data)} bytes of input {name!r} are not {count} strings, each after its length.")
     return np.array(strings, STRING)

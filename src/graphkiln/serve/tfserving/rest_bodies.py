@@ -78,15 +78,23 @@ def encode_predict(outputs: Arrays, by_row: bool) -> dict[str, Any]:
         return {key: json_values(*next(iter(outputs.items())))}
     if not by_row:
         return {key: {name: json_values(name, array) for name, array in outputs.items()}}
-    rows = range(len(next(iter(outputs.values()))))
-    return {key: [{name: json_values(name, array[row, ...]) for name, array in outputs.items()} for row in rows]}
+    rows = zip(*(_json_rows(name, array) for name, array in outputs.items()), strict=True)
+    return {key: [dict(zip(outputs, row, strict=True)) for row in rows]}
+
+
+def _json_rows(name: str, array: np.ndarray) -> list[Any]:
+    whole = json_values(name, array)
+    if isinstance(whole, np.ndarray):
+        return list(whole) if whole.dtype.kind == "f" else whole.tolist()  # A float32 keeps its few digits.
+    return whole if isinstance(whole, list) else [json_numbers(array[row, ...]) for row in range(len(array))]
 
 
 def json_values(name: str, array: np.ndarray) -> Any:
     if array.dtype != STRING:
         return json_numbers(array)
+    is_binary = name.endswith("_bytes")
     elements = np.empty(array.size, object)
-    elements[:] = [_json_string(item, name.endswith("_bytes")) for item in array.flat]
+    elements[:] = [_json_string(item, is_binary) for item in array.ravel().tolist()]
     return elements.reshape(array.shape).tolist()
 
 
