@@ -2,7 +2,8 @@
 
     python -m benchmarks.serving_protocols
 
-Requests are encoded beforehand and replies are checked once, so the client adds little. Options go to `graphkiln serve`.
+Requests are encoded beforehand and replies are checked once, so the client adds little.
+Options go to `graphkiln serve`.
 """
 
 import base64
