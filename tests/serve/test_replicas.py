@@ -42,6 +42,7 @@ def guard(event, arguments):
                 print(sys.argv[0], event, host, file=notes)
             raise OSError("not loopback")
 sys.addaudithook(guard)
+open(os.path.join(os.path.dirname(__file__), f"guarded-{os.getpid()}"), "w").close()
 """
 
 
@@ -161,6 +162,7 @@ def test_the_life_of_a_fleet(tmp_path, monkeypatch, pictures):
         Server(*arguments, environment={"PYTHONPATH": tmp_path, "RAY_TMPDIR": short_path}, patience=240) as server,
     ):
         assert len(replicas(server)) == running(server) == 2
+        assert all((tmp_path / f"guarded-{each.pid}").exists() for each in (server.process, *replicas(server)))
         every_protocol_answers(server, pictures)
         the_defaults_are_safe(server)
 
