@@ -4,6 +4,7 @@ import queue
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
@@ -46,6 +47,22 @@ def test_each_of_many_calls_at_once_gets_its_own_answer(server):
         infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
         futures = [infer.future(request(number), timeout=60) for number in range(500)]
         assert [values(each.result()) for each in futures] == [[number + 2] * 2 for number in range(500)]
+
+
+def test_a_stream_does_not_keep_its_messages(tmp_path):
+    large = service_pb2.ModelInferRequest(model_name="absent", raw_input_contents=[bytes(4 << 20)])
+    with (
+        Server(models.write_plus(tmp_path, "plus", 1), "--device=cpu") as server,
+        grpc.insecure_channel(server.grpc) as channel,
+    ):
+        streamed, sizes = queue.Queue(), []
+        replies = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter(streamed.get, None))
+        for _ in range(60):
+            streamed.put(large)
+            assert "absent" in next(replies).error_message
+            sizes.append(psutil.Process(server.process.pid).memory_info().rss)
+        streamed.put(None)
+    assert max(sizes) - sizes[0] < 20 * large.ByteSize()
 
 
 def test_a_client_that_goes_leaves_the_queue_and_a_drain_answers_the_rest(tmp_path):

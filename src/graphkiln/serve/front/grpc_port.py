@@ -36,10 +36,10 @@ class Call:
 
     async def receive(self) -> bytes | None:
         """The next message. It is None if the client has no more, or has gone."""
-        return _message(await self._perform([cygrpc.ReceiveMessageOperation(0)]))
+        return await self._perform([cygrpc.ReceiveMessageOperation(0)], _message)
 
     async def send(self, message: bytes) -> None:
-        await self._perform(self._sending(message))
+        await self._perform(self._sending(message), lambda _: None)
 
     def finish(self, code: str, details: str = "", message: bytes | None = None) -> None:
         operations = [*self._sending(message), cygrpc.SendStatusFromServerOperation(None, _CODES[code], details, 0)]
@@ -64,9 +64,13 @@ class Call:
         self._has_sent = True
         return operations if message is None else [*operations, cygrpc.SendMessageOperation(message, 0)]
 
-    def _perform(self, operations: Sequence[Any]) -> asyncio.Future[Any]:
+    def _perform(self, operations: Sequence[Any], outcome: Callable[[Any], bytes | None]) -> asyncio.Future[Any]:
+        def settle(event: Any) -> None:
+            if not future.done():
+                future.set_result(outcome(event))  # The event would close a cycle, and its message outlive its use.
+
         future = asyncio.get_running_loop().create_future()
-        self._call.start_server_batch(operations, lambda event: None if future.done() else future.set_result(event))
+        self._call.start_server_batch(operations, settle)
         return future
 
 
