@@ -55,6 +55,14 @@ def test_both_parsers_agree_on_a_flat_list(stray, note):
     assert outcome(data, "float32", lazy=True, note=note) == outcome(data, "float32", lazy=False)
 
 
+@pytest.mark.parametrize(
+    "rest", ['"scale": 1, "scale": 2', f'"deep": [1, {"[" * 300}{"]" * 300}]'], ids=["twice", "deep"]
+)
+def test_both_parsers_agree_on_what_is_beside_a_tensor(rest):
+    text = memoryview(f'{{"data": {[*range(200)]}, {rest}}}{PADDING}'.encode())
+    assert parse_object(text, lazy_numbers=True) == parse_object(text)
+
+
 def test_ragged_lists_with_the_right_count_are_refused():
     assert "ragged" in outcome([[1, 2], [3], [4, 5, 6]] + [[7, 8]] * 200, "float32", lazy=True)
 

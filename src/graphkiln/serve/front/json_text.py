@@ -72,18 +72,19 @@ def _parse_plainly(text: memoryview) -> Any:
 
 def _parse_tensors(text: memoryview) -> Any:
     """The document, or None if it needs the plain parser: for an unusual value, or for the words of an error."""
-    try:
-        document = _convert(simdjson.Parser().parse(text), MAX_DEPTH, _Budget(len(text)))
-    except (ValueError, RuntimeError):
-        return None
-    # A shape is guessed from first elements. It is right if it gives the text's own brackets and commas.
     found: list[Numbers] = []
 
     def set_aside(numbers: Numbers) -> orjson.Fragment:
         found.append(numbers)
         return orjson.Fragment(b"\0")  # which JSON never holds
 
-    first, *after = orjson.dumps(document, default=set_aside).translate(None, _ALL_BUT_PUNCTUATION).split(b"\0")
+    try:
+        document = _convert(simdjson.Parser().parse(text), MAX_DEPTH, _Budget(len(text)))
+        outline = orjson.dumps(document, default=set_aside)
+    except (ValueError, RuntimeError, orjson.JSONEncodeError):
+        return None
+    # A shape is guessed from first elements. It is right if it gives the text's own brackets and commas.
+    first, *after = outline.translate(None, _ALL_BUT_PUNCTUATION).split(b"\0")
     implied = b"".join([first, *(each.punctuation() + rest for each, rest in zip(found, after, strict=True))])
     if all(len(each.shape) == 1 for each in found) and implied.count(b"[") == _most_openings(text):
         return document  # A flat list can only be wrong by holding another.
@@ -130,7 +131,10 @@ def _convert(value: Any, depth: int, budget: _Budget) -> Any:
     if depth == 0:
         raise InputError(_TOO_DEEP)
     if isinstance(value, simdjson.Object):
-        return {key: _convert(value[key], depth - 1, budget) for key in value}
+        members = {key: _convert(value[key], depth - 1, budget) for key in value}
+        if len(members) < len(value):  # Of a repeated key, this parser gives the first value, and others the last.
+            raise ValueError
+        return members
     if not isinstance(value, simdjson.Array):
         return value
     shape: list[int] = []
