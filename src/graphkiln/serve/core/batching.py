@@ -26,6 +26,10 @@ def _bits(scalar: np.ndarray) -> bytes:
     return scalar.item() if scalar.dtype == object else scalar.tobytes()
 
 
+def byte_size(arrays: Arrays) -> int:
+    return sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in arrays.values())
+
+
 def join(parts: Sequence[Arrays]) -> dict[str, np.ndarray]:
     return {
         name: np.concatenate([part[name] for part in parts]) if first.ndim else first

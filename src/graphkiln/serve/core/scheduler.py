@@ -17,7 +17,7 @@ from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 from graphkiln.errors import DeviceError, GraphkilnError
-from graphkiln.serve.core.batching import Arrays, check_rows, classify, join, run_in_pieces, split
+from graphkiln.serve.core.batching import Arrays, byte_size, check_rows, classify, join, run_in_pieces, split
 from graphkiln.serve.errors import DeadlineError, UnavailableError
 
 _SEARCH_DEPTH = 512  # How far down the queue a thread looks for requests to join.
@@ -130,7 +130,7 @@ class Scheduler:
             self._quick_jobs.append(job)
             return await job.future
         policy, job.future = self._policy, loop.create_future()
-        job.size = sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in inputs.values())
+        job.size = byte_size(inputs)
         level = priority if 1 <= priority <= policy.priority_levels else policy.default_priority
         rule = policy.rules.get(level, policy.default_rule)
         if not (rule.allow_timeout_override and 0 < timeout_secs < rule.timeout_secs):

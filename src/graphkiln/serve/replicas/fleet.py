@@ -15,7 +15,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.exceptions import RayServeException
 
 from graphkiln.errors import GraphkilnError, InputError, ModelError, listing
-from graphkiln.serve.core.batching import Arrays
+from graphkiln.serve.core.batching import Arrays, byte_size
 from graphkiln.serve.core.scheduler import Result
 from graphkiln.serve.core.version import Version
 from graphkiln.serve.errors import UnavailableError
@@ -168,7 +168,7 @@ class _RemoteVersion:
         most = running * (settings.max_queue_size + _RUNNING_REQUESTS)
         if self._in_flight >= most or self._held_bytes > settings.max_held_bytes:
             raise UnavailableError("The server is overloaded: too many requests are with the model's replicas.")
-        size = sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in inputs.values())
+        size = byte_size(inputs)
         self._in_flight += 1
         self._held_bytes += size
         try:
