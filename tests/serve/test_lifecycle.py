@@ -84,6 +84,30 @@ def test_versions_change_under_load_and_a_broken_one_changes_nothing(tmp_path):
         assert offset(server, "newcomer") == 7
 
 
+def test_a_new_graph_is_not_served_with_the_old_weights(tmp_path):
+    def write(folder, factor, weight):
+        def signatures(tf):
+            x = tf.placeholder("float32", [None, 2], "x")
+            y = x + factor * tf.Variable(weight)
+            return {"serving_default": tf.saved_model.predict_signature_def({"x": x}, {"y": y})}
+
+        models.write_saved_model(folder, signatures)
+
+    write(served := tmp_path / "repository/plus/1", 1.0, 2.0)
+    write(new := tmp_path / "new", 10.0, 3.0)
+    with Server("--model-repository", tmp_path / "repository", *POLLING, "--cache-dir", tmp_path / "cache") as server:
+        shutil.copy(new / "saved_model.pb", served)
+        wait_for(lambda: index(server)["plus", "1"].get("reason") or offset(server) != 2)
+        assert offset(server) == 2 and "variables.index has not" in index(server)["plus", "1"]["reason"]
+        shutil.copytree(new / "variables", served / "variables", copy_function=shutil.copy, dirs_exist_ok=True)
+        wait_for(lambda: offset(server) != 2)
+        assert offset(server) == 30
+
+        (served.parent / "config.pbtxt").write_text("max_batch_size: 5")
+        wait_for(lambda: server.log.count("Serving model") == 3)
+        assert server.log.count("Building") == 2  # The last came from the cache.
+
+
 COUNT_ENGINES = """
 import signal, weakref
 signal.signal(signal.SIGUSR1, lambda *_: print("Engines:", len(engines), flush=True))
@@ -254,7 +278,7 @@ def test_the_server_outlives_a_passing_gpu_error_and_exits_on_a_lasting_one(tmp_
 
 def test_it_is_live_but_not_ready_while_it_builds_and_stops_when_told(tmp_path):
     stalled = patched("import time; Engine.prepare = lambda *_: time.sleep(600)")
-    with Server(models.write_plus(tmp_path, "plus", 1), "--device=cpu", command=stalled, until="Building") as server:
+    with Server(models.write_plus(tmp_path, "plus", 1), "--device=cpu", command=stalled, until="Loading") as server:
         assert [server.get(f"/v2/{path}")[0] for path in ("health/live", "health/ready", "models/model/ready")] == [
             200,
             400,

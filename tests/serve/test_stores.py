@@ -5,6 +5,8 @@ import json
 import os
 import socket
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import boto3
@@ -17,7 +19,7 @@ from moto.server import ThreadedMotoServer
 from graphkiln.errors import GraphkilnError, InputError, ModelError, UnsupportedError
 from graphkiln.serve.core.version import load_version
 from graphkiln.serve.files import mirror, models_config
-from graphkiln.serve.files.layout import lone_home, read_sources, repository_homes
+from graphkiln.serve.files.layout import lone_home, read_sources, repository_homes, require_whole_rewrite
 from graphkiln.serve.files.store import Url, location
 from graphkiln.serve.settings import Settings
 from tests.serve import manual
@@ -156,6 +158,25 @@ def test_no_part_of_a_saved_model_is_served_without_the_rest(bucket):
         bucket.delete("m/")
     bucket.put("m/1/", files)
     assert load(home).servable.version == 1
+
+
+def test_a_saved_model_that_is_written_over_waits_for_all_of_its_parts(bucket):
+    files = contents(SAVED_MODEL)
+    bucket.put("m/1/", files)
+    home = only_home(bucket.url)
+    [old] = read_sources(home, SETTINGS)
+    time.sleep(3)  # S3 keeps whole seconds.
+    bucket.put("m/1/", {"saved_model.pb": files.pop("saved_model.pb")})
+    [mixed] = read_sources(home, SETTINGS)
+    with pytest.raises(
+        ModelError, match=r"saved_model\.pb has been written over, but variables/variables\.index has not"
+    ):
+        require_whole_rewrite(old, mixed)
+    later = replace(home, path=mirror.local_path(location(f"{bucket.url}/m"), "another server"))
+    [started_halfway] = read_sources(later, SETTINGS)
+    bucket.put("m/1/", files)  # with the same content, as a part that training has not changed
+    require_whole_rewrite(old, read_sources(home, SETTINGS)[0])
+    require_whole_rewrite(started_halfway, read_sources(later, SETTINGS)[0])
 
 
 def test_an_object_that_is_replaced_as_it_is_fetched_is_fetched_again(bucket, monkeypatch):

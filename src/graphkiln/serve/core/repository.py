@@ -13,7 +13,7 @@ from graphkiln.serve.core.ensemble import assemble, steps_of
 from graphkiln.serve.core.version import Version
 from graphkiln.serve.errors import blame, printable
 from graphkiln.serve.files.config import ENSEMBLE
-from graphkiln.serve.files.layout import Home, Source, name_clash, read_sources
+from graphkiln.serve.files.layout import Home, Source, name_clash, read_sources, require_whole_rewrite
 from graphkiln.serve.files.mirror import discard, naming_urls
 from graphkiln.serve.process import in_daemon_thread, tidy_memory
 from graphkiln.serve.settings import Settings
@@ -111,7 +111,7 @@ class Repository:
             if self._is_loaded(model, source) or (polling and await self._must_wait(model, source)):
                 continue
             try:
-                await self._load(model, source, within)
+                await self._load(model, source, polling, within)
             except GraphkilnError as error:
                 errors.append(error)
         if all(self._is_loaded(model, source) for source in sources):
@@ -146,14 +146,16 @@ class Repository:
         await asyncio.sleep(_SETTLE_SECS)
         return await asyncio.to_thread(source.has_changed)
 
-    async def _load(self, model: _Model, source: Source, within: Sequence[str]) -> None:
+    async def _load(self, model: _Model, source: Source, polling: bool, within: Sequence[str]) -> None:
         number, started = source.version, time.monotonic()
         if number not in model.versions:
             model.statuses[number] = Status("LOADING")
             await self._hooks.publish()
-        log.info("Building %s.", source)
+        log.info("Loading %s.", source)
         try:
             with naming_urls(), blame(str(source)):
+                if polling and number in model.versions:  # Whoever asks for a load says that the files are whole.
+                    require_whole_rewrite(model.versions[number].source, source)
                 version = await self._build(source, within)
         except GraphkilnError as error:
             model.failed[number] = source

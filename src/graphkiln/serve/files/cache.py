@@ -39,14 +39,20 @@ def load_engine(
     path: Path, options: Mapping[str, Any], prepare: Callable[[Engine], T], cache: Path | None, verifies: bool = False
 ) -> T:
     """What `prepare` makes of a model's engine. The engine is built only if `cache` does not hold it."""
-    make = _verified if verifies else graphkiln.load
-    if cache is None or is_engine(locate(path)):
-        return prepare(make(path, **options))
+
+    def make() -> Engine:
+        log.info("Building an engine from %s.", with_urls(str(path)))
+        return (_verified if verifies else graphkiln.load)(path, **options)
+
+    if is_engine(locate(path)):
+        return prepare(graphkiln.load(path, **options))
+    if cache is None:
+        return prepare(make())
     key = {**options, "verifies": verifies, "gpu": has_driver()}
     entry = _entry(cache, path, key)
 
     def build() -> T:
-        engine = make(path, **options)
+        engine = make()
         prepared = prepare(engine)  # first, so that the kernels that it compiles are kept too
         if entry == _entry(cache, path, key):  # or the files changed while they were read
             _store(engine, entry)
@@ -58,7 +64,7 @@ def load_engine(
     try:
         engine = graphkiln.load(entry, device=options.get("device", "auto"))
     except ModelError as error:
-        log.warning("Building %s again, since its cached engine is unusable. %s", with_urls(str(path)), error)
+        log.warning("The cached engine of %s is unusable. %s", with_urls(str(path)), error)
         with _turn_to_build(entry):
             return build()
     with suppress(OSError):  # A cache may be mounted read-only.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from graphkiln.errors import ModelError, listing
 from graphkiln.formats.locate import SAVED_MODEL_FILES
@@ -41,6 +41,13 @@ class Home:
     config_override: str | None = None
 
 
+class FileStamp(NamedTuple):
+    size: int
+    written_ns: int
+    touched_ns: int
+    """The last change of status, since `cp -p` and `rsync` set the time of writing."""
+
+
 @dataclass(frozen=True)
 class Source:
     """What is on disk for one version of a model. Two are equal if nothing has changed in between."""
@@ -54,7 +61,7 @@ class Source:
     labels: Mapping[str, list[str]] = field(default_factory=dict)
     watched: Path | None = None
     """The version's folder, where a vocabulary may lie beside the model."""
-    stamps: frozenset[tuple[Path, int, int]] = frozenset()
+    stamps: Mapping[Path, FileStamp] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"model {self.config.name!r} version {self.version}"
@@ -139,16 +146,15 @@ def _sources(home: Home, settings: Settings, fetch: Fetch) -> Iterator[Source]:
         )
 
 
-def _stamps(version_folder: Path) -> frozenset[tuple[Path, int, int]]:
-    stamps = set()
+def _stamps(version_folder: Path) -> dict[Path, FileStamp]:
+    stamps = {}
     for folder, inner, names in os.walk(version_folder, followlinks=True):
         inner[:] = [name for name in inner if not name.startswith(_STRAY_FOLDERS)]
         for name in (name for name in names if not name.startswith(_STRAY_FILES)):
             with suppress(FileNotFoundError):  # A copy's temporary file may go at any moment.
                 status = Path(folder, name).stat()
-                # The time of the last change of status, since `cp -p` and `rsync` set that of the last write.
-                stamps.add((Path(folder, name), status.st_size, status.st_ctime_ns))
-    return frozenset(stamps)
+                stamps[Path(folder, name)] = FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamps
 
 
 def _folder_names(folder: Location) -> list[str]:
@@ -225,3 +231,22 @@ def require_model(source: Source) -> None:
     if source.origin != "lone" and source.path.parent == source.folder and not _is_saved_model(source.path):
         names = [path.name for path in _candidates(source.path, source.config)]
         raise ModelError(f"{source.path} holds no model. Looked for {listing([*names, SAVED_MODEL_FILES[0]])}.")
+
+
+def require_whole_rewrite(served: Source, source: Source) -> None:
+    """Refuse a SavedModel that is partly written over `served`: a new graph may well run on the old weights.
+
+    A file that has stayed belongs to the writing that it is nearer to in time. That is the new one if `served` was
+    itself read halfway. The shards of the variables need no looking at, since the index has their checksums.
+    """
+    singles = {source.path / name for name in (*SAVED_MODEL_FILES, "variables/variables.index")}
+    times = {
+        file: (served.stamps[file].written_ns, source.stamps[file].written_ns)
+        for file in sorted(served.stamps.keys() & source.stamps.keys())
+        if file in singles or file.is_relative_to(source.path / "assets")
+    }
+    rewritten = {file: (old, new) for file, (old, new) in times.items() if old != new}
+    for (file, (old, new)), (other, (was, now)) in itertools.product(rewritten.items(), times.items()):
+        if was == now and abs(now - old) <= abs(now - new):
+            advice = "Write all of the model's files, or give it a new version number"
+            raise ModelError(f"{file} has been written over, but {other.relative_to(source.path)} has not. {advice}.")

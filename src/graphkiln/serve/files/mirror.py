@@ -80,7 +80,7 @@ class Mirror:
         self._strays = strays
         # Some tools mark a folder with an empty object of its name.
         folders = {str(folder) for key in listed.keys() - strays if key for folder in PurePosixPath(key + "_").parents}
-        is_object = listed.keys() == {""} and listed[""][0] != 0
+        is_object = listed.keys() == {""} and listed[""].size != 0
         kept = listed.keys() - strays - folders - (set() if is_object else {""})
         return {key: listed[key] for key in kept}
 
@@ -109,6 +109,8 @@ class Mirror:
                 if (self._path / key).is_file():
                     (self._path / key).unlink()
                 raise
+            if written := stamps[key].written:  # It tells which files belong together.
+                os.utime(self._path / key, (written.timestamp(),) * 2)
             self._held[key] = stamps[key]
 
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:

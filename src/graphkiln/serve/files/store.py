@@ -6,15 +6,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError, install_command
 
-Stamp = tuple[object, ...]
-"""Differs whenever an object's content does."""
-
-_STAMP_FIELDS = ("size", "ETag", "generation")  # S3 has the second, and Google Cloud Storage the third.
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _CREDENTIALS = {
     "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role",
@@ -24,6 +21,14 @@ _TRITON_ENDPOINT = re.compile(r"(?P<scheme>https?://)?(?P<host>[\w.-]+:\d+)/(?P<
 
 # It would log a traceback, at every poll, for the error that it also raises.
 logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+
+
+class Stamp(NamedTuple):
+    """Differs whenever an object is written anew."""
+
+    size: int
+    edition: str | None
+    written: datetime | None
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,13 @@ def list_objects(url: Url) -> dict[str, Stamp]:
     with _reading(url) as store:
         if not (found := store.find(url.path, detail=True)):
             _require_bucket(store, url)
-    return {_key(url, name): tuple(map(entry.get, _STAMP_FIELDS)) for name, entry in found.items()}
+    return {_key(url, name): _stamp(entry) for name, entry in found.items()}
+
+
+def _stamp(entry: dict[str, Any]) -> Stamp:
+    """Of each pair, S3 has the first, and Google Cloud Storage the second."""
+    edition, written = entry.get("ETag") or entry.get("generation"), entry.get("LastModified") or entry.get("mtime")
+    return Stamp(entry["size"], edition, written)
 
 
 def download(url: Url, path: Path) -> None:

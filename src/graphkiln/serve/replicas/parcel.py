@@ -36,7 +36,7 @@ class Parcel:
 def pack(source: Source, settings: Settings) -> Parcel:
     require_model(source)
     is_lone = settings.model is not None and source.path.is_relative_to(settings.model)
-    path, files = source.path, [file for file, _, _ in source.stamps]
+    path, files = source.path, list(source.stamps)
     if source.origin == "lone":  # Its folder may hold anything else.
         graph_file = locate(path)
         path = graph_file.parent if graph_file.name in SAVED_MODEL_FILES else graph_file
@@ -54,7 +54,7 @@ def pack(source: Source, settings: Settings) -> Parcel:
         raise ModelError("Its files changed while they were being read.")
     source = replace(source, config=source.config.SerializeToString())
     return Parcel(
-        replace(source, folder=_absolute(source.folder), path=_absolute(path), watched=None, stamps=frozenset()),
+        replace(source, folder=_absolute(source.folder), path=_absolute(path), watched=None, stamps={}),
         replace(
             settings,
             token=None,
