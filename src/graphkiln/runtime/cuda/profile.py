@@ -27,8 +27,7 @@ class KernelTime:
 
 
 def kernel_time(group: Group, tactic: str, seconds: float, target: Target) -> KernelTime:
-    views = {*group.loads.values(), *(view for _, view in group.stores)}
-    views.update(view for each in group.indexed.values() for view in each)
+    views = set(group.views)
     sizes = [math.prod(view.shape[axis] for axis in view.order if view.strides[axis]) for view in views]
     if any(node.op_type.startswith("Gather") for node in group.nodes):
         sizes = [min(size, group.frame.height * group.frame.width) for size in sizes]

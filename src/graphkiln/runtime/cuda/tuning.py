@@ -111,7 +111,7 @@ class Tuner:
             return self._device.record(schedule.steps(tactics, arena, counters, constants))
 
         best = recorded(chosen)
-        if self.seconds(best) > _LONGEST_REFINED or not REFINE:
+        if self.seconds(best) > _LONGEST_REFINED:
             return chosen
         for index, tactics in enumerate(rivals):
             for tactic in tactics[1:]:
@@ -144,6 +144,3 @@ def _named(tactics: Sequence[Tactic], name: str) -> Tactic:
 
 def _digest(description: object) -> str:
     return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:32]
-
-
-REFINE = True

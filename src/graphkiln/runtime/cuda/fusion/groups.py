@@ -41,9 +41,16 @@ class Group:
         return origin(self.nodes[0]) if self.nodes else "copy"
 
     @property
+    def sources(self) -> list[View]:
+        return [*self.loads.values(), *(view for each in self.indexed.values() for view in each)]
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.sources, *(view for _, view in self.stores)]
+
+    @property
     def reads(self) -> set[Buffer]:
-        views = (*self.loads.values(), *(view for each in self.indexed.values() for view in each))
-        return {view.buffer for view in views}
+        return {view.buffer for view in self.sources}
 
     @property
     def writes(self) -> set[Buffer]:
@@ -52,8 +59,7 @@ class Group:
     @property
     def buffers(self) -> list[Buffer]:
         """In a steady order, so that the same graph always gets the same arena."""
-        views = (*self.loads.values(), *(view for each in self.indexed.values() for view in each))
-        return list(dict.fromkeys(view.buffer for view in (*views, *(view for _, view in self.stores))))
+        return list(dict.fromkeys(view.buffer for view in self.views))
 
     def prune(self, wanted: set[Buffer]) -> None:
         """Keep only the work that fills one of the `wanted` buffers."""

@@ -54,7 +54,8 @@ def _calls(group: Group, target: Target, rows: int, keys: int) -> list[Call]:
             if stride or not is_mask:
                 offsets.append(f"{index} * {stride}")
                 inside.append(f"({index} < {limit})")
-        return f"tl.load({code.pointer(view)} + ({added(offsets)}){f', {chr(38).join(inside)}, 0' if inside else ''})"
+        masking = f", {'&'.join(inside)}, 0" if inside else ""
+        return f"tl.load({code.pointer(view)} + ({added(offsets)}){masking})"
 
     def product(left: str, right: str, views: tuple[View | None, View], total: str) -> str:
         factors = (

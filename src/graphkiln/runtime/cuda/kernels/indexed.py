@@ -64,10 +64,8 @@ def _slide(code: Code, tile: Tile, frame: Frame, node: Node, x: View, weights: V
     counts = node.op_type == "AveragePool" and any(map(window.is_padded, range(len(origin))))
     counts = counts and not attributes(node).get("count_include_pad")
 
-    total, count = (
-        code.let(literal(fill, dtype, tile.shape)),
-        code.let(literal(0 if counts else taps, dtype, tile.shape)),
-    )
+    total = code.let(literal(fill, dtype, tile.shape))
+    count = code.let(literal(0 if counts else taps, dtype, tile.shape))
     with code.block(f"for tap in {'tl.static_range' if taps <= _MOST_UNROLLED_TAPS else 'range'}({taps}):"):
         offset, inside = window_tap(code, x, window, origin, "tap")
         place = f"{code.pointer(x)} + ({start} + {offset}), {all_of([tile.mask(frame), *inside])}"

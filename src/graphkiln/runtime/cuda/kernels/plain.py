@@ -28,11 +28,8 @@ def _calls(group: Group, target: Target) -> list[Call]:
 
     def reader(view: View, like: Value) -> Callable[[Sequence[Any]], Any]:
         """PyTorch has no negative strides, so such an axis is read forwards and then turned."""
-        backwards, index, dtype = (
-            [axis for axis in view.order if view.strides[axis] < 0],
-            len(arguments),
-            dtype_of(like),
-        )
+        backwards = [axis for axis in view.order if view.strides[axis] < 0]
+        index, dtype = len(arguments), dtype_of(like)
         for axis in backwards:
             view = view.sliced(axis, range(view.shape[axis] - 1, -1, -1))
         arguments.append(view)

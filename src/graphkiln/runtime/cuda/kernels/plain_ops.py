@@ -124,10 +124,8 @@ def _pool(context: Context, x: Tensor) -> Tensor:
             x = x.unfold(axis + 2, (size - 1) * gap + 1, stride)[..., ::gap]
         return x
 
-    taps, x = (
-        list(range(-len(window.sizes), 0)),
-        x.float() if is_floating(context.dtype) and x.element_size() == 1 else x,
-    )
+    taps = list(range(-len(window.sizes), 0))
+    x = x.float() if is_floating(context.dtype) and x.element_size() == 1 else x
     if is_max:
         return windows(x, neutral("ReduceMax", context.dtype)).amax(taps)
     counts = windows(torch.ones_like(x[:1, :1]), context["count_include_pad"] or 0).sum(taps)
@@ -175,13 +173,13 @@ def _chain(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     return lambda *inputs: functools.reduce(function, inputs)
 
 
-_LOWER_CASE = (
-    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Mul Neg Pow Reciprocal Relu "
-)
-_LOWER_CASE += "Round Sigmoid Sin Sinh Sqrt Sub Tan Tanh Where"
+_LOWER_CASE = """
+    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Mul Neg Pow Reciprocal Relu Round
+    Sigmoid Sin Sinh Sqrt Sub Tan Tanh Where
+""".split()
 
 _SAME: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name.lower()) for name in _LOWER_CASE.split()},
+    **{name: getattr(torch, name.lower()) for name in _LOWER_CASE},
     **{name: getattr(functional, name.lower()) for name in ("HardSwish", "Mish", "Softplus", "Softsign")},
     **{
         kind + name: getattr(torch, f"bitwise_{name.lower()}")

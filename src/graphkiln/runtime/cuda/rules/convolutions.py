@@ -122,11 +122,8 @@ def join_projections(op: Builder, node: Node) -> Value | None:
 def transposed_convolution(op: Builder, node: Node) -> Value:
     """A plain convolution with a set of filters for each position within a stride, whose results are interleaved."""
     attrs, (x, weights), bias = attributes(node), operands(node)[:2], optional_operand(node, 2)
-    (batch, channels, *sizes), rank, count = (
-        fixed_shape(node.outputs[0]),
-        len(fixed_shape(x)) - 2,
-        attrs.get("group", 1),
-    )
+    batch, channels, *sizes = fixed_shape(node.outputs[0])
+    rank, count = len(fixed_shape(x)) - 2, attrs.get("group", 1)
     strides, dilations = (attrs.get(name) or [1] * rank for name in ("strides", "dilations"))
     crops, per_group = (attrs.get("pads") or [0] * rank)[:rank], channels // count
     for axis in range(rank):  # each axis of the kernel becomes two: its taps, reversed, and the position
