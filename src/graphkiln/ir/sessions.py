@@ -60,13 +60,15 @@ def quiet_options() -> onnxruntime.SessionOptions:
     return options
 
 
-def open_session(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+def open_session(
+    model: onnx.ModelProto, options: onnxruntime.SessionOptions, *, blocked_layout: bool = True
+) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(
         model.SerializeToString(),
         options,
         ["CPUExecutionProvider"],
         enable_fallback=False,
-        disabled_optimizers=_UNSAFE_OPTIMIZERS,
+        disabled_optimizers=_UNSAFE_OPTIMIZERS if blocked_layout else [*_UNSAFE_OPTIMIZERS, "NchwcTransformer"],
     )
 
 

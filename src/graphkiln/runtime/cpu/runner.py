@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,16 @@ from graphkiln.runtime.cpu.kernel_gaps import runnable
 from graphkiln.runtime.cpu.slow_kernels import with_fast_kernels
 from graphkiln.runtime.cpu.weights import lend, move_filters_into_bodies
 
+# To add two tensors in its blocked layout, ONNX Runtime may reshape them, and cannot work out the -1 for an empty one.
+_EMPTY_IN_BLOCKS = re.compile(r"Name:'Reshape.*Input shape:\{0,")
+
 
 class CpuRunner:
-    def __init__(self, graph: Graph, trace: Path | None = None, *, threads: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, trace: Path | None = None, *, threads: int = 0, blocked_layout: bool = True
+    ) -> None:
         """With no number of `threads`, it takes one for each core."""
+        self._graph, self._threads, self._is_blocked = graph, threads, blocked_layout
         graph = with_integer_kernels(with_fast_kernels(runnable(graph)))
         self._origins = {node.name: origin(node) for node in graph.all_nodes()}
         # A node that ONNX Runtime has rewritten is named after its output.
@@ -47,17 +54,19 @@ class CpuRunner:
         values = [sessions.to_value(each) for each in weights.values()]
         options.add_external_initializers(list(weights), values)
         try:
-            self._session = sessions.open_session(proto, options)
+            self._session = sessions.open_session(proto, options, blocked_layout=blocked_layout)
         except sessions.FAILURES as error:
             raise UnsupportedError(f"The CPU engine cannot run this model. {self._explained(error)}") from None
         self._call = sessions.caller(self._session)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        if numbering := self._numbering and self._numbering.extension():
-            arrays = [numbering.numbers(each) if each.dtype.hasobject else each for each in arrays]
+        numbering = self._numbering and self._numbering.extension()
+        fed = [numbering.numbers(each) if each.dtype.hasobject else each for each in arrays] if numbering else arrays
         try:
-            results = self._call([*arrays, *self._lent])
+            results = self._call([*fed, *self._lent])
         except sessions.FAILURES as error:
+            if self._is_blocked and _EMPTY_IN_BLOCKS.search(str(error)):
+                return self._without_blocks(arrays)
             raise InputError(self._explained(error)) from None
         if numbering:
             for index in self._string_outputs:
@@ -70,6 +79,10 @@ class CpuRunner:
     def origin_in(self, text: str) -> str | None:
         """The TensorFlow node that ONNX Runtime speaks of."""
         return next(filter(None, map(self._origins.get, re.findall(r"\b(?:node|v)\d+", text)[::-1])), None)
+
+    @cached_property
+    def _without_blocks(self) -> "CpuRunner":
+        return CpuRunner(self._graph, threads=self._threads, blocked_layout=False)
 
     def _explained(self, error: Exception) -> str:
         """ONNX Runtime's message, with TensorFlow's name for the node and without its own source locations."""
