@@ -117,6 +117,7 @@ def test_only_a_parametric_relu_loses_its_where(tmp_path, function, is_relu):
         (lambda y: tf.where(y > 0, y, y * SLOPES), True),
         (lambda y: tf.nn.relu(y) + SLOPES * (y - abs(y)) * 0.5, True),
         (lambda y: tf.nn.relu(y) + -SLOPES * tf.nn.relu(-y), True),
+        (lambda y: tf.where(y > np.zeros((2, 1, 1, 1), np.float32), y, y * SLOPES), False),
         (lambda y: tf.nn.relu(y) + SLOPES * (abs(y) - y), False),
         (lambda y: tf.nn.relu(y) + SLOPES * (y - abs(y + 1)), False),
         (lambda y: tf.nn.relu(y) + y * tf.nn.relu(-y), False),
@@ -127,7 +128,7 @@ def test_only_a_parametric_relu_keeps_to_the_ops_of_the_blocked_layout(tmp_path,
     def layer(x):
         return activation(tf.nn.conv2d(x, floats(1, 1, 3, 20), 1, "SAME"))
 
-    nodes = nodes_for(layer, tmp_path, X[None], shape=(1, *X.shape))
+    nodes = nodes_for(layer, tmp_path, X[None], shape=(None, None, None, 3))
     assert (not {"Abs", "Min", "Neg", "Where"} & nodes.keys()) == is_relu
 
 

@@ -24,7 +24,8 @@ def as_a_choice(op: Builder, node: Node) -> Value | None:
     zero, slope = constant_of(test.inputs[1]), constant_of(row.inputs[0] if row else factor)
     if dtype_of(x) != np.float32 or zero is None or zero.any() or slope is None or not np.isfinite(slope).all():
         return None
-    return _by_channel(op, x, slope) or op.Add(op.Relu(x), op.Mul(op.Min(x, zero), factor))
+    blocked = _by_channel(op, x, slope) if shape_of(node.outputs[0]) == shape_of(x) else None
+    return blocked or op.Add(op.Relu(x), op.Mul(op.Min(x, zero), factor))
 
 
 @rule("Add")
