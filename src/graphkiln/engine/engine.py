@@ -19,11 +19,9 @@ from graphkiln.runtime.backend import preparing
 from graphkiln.runtime.buckets import buckets_between
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.rows import rows_stay_apart
+from graphkiln.runtime.rows import takes_any_batch
 from graphkiln.signature import STRING, ShapeRange, TensorSpec, shape_text
 from graphkiln.verify import Report
-
-_PROBE_SIZE = 64  # for free dimensions other than the batch, where the model is typed and not run
 
 
 class Engine:
@@ -107,10 +105,8 @@ class Engine:
     @cached_property
     def runs_rows_apart(self) -> bool:
         """Whether it is proved that each row of the outputs depends on that row of the inputs alone."""
-        if not self.batchable or any(spec.shape is None for spec in self.inputs.values()):
-            return False
-        rows = [[size or _PROBE_SIZE for size in (spec.shape or ())[1:]] for spec in self.inputs.values()]
-        return rows_stay_apart(self._recipe.model.graph, rows, [None] * len(rows))
+        shapes = [spec.shape for spec in self.inputs.values()]
+        return self.batchable and None not in shapes and takes_any_batch(self._recipe.model.graph, shapes)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         arrays = self._signature.arrange(inputs)

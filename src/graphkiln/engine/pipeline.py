@@ -22,14 +22,12 @@ from graphkiln.ir.values import origin
 from graphkiln.ops import lower
 from graphkiln.precision import EIGHT_BIT, Scheme, check_precision
 from graphkiln.rewrite import simplify
-from graphkiln.runtime.rows import rows_stay_apart
+from graphkiln.runtime.rows import takes_any_batch
 from graphkiln.signature import Shape, ShapeRange, Signature
 from graphkiln.tfgraph import InferenceGraph, extract
 from graphkiln.tfgraph.batch import fixed_batch, with_free_batch
 
 Names = str | Sequence[str] | None
-
-_PROBE_SIZE = 64  # for free sizes other than the batch's
 
 log = logging.getLogger(__name__)
 
@@ -143,9 +141,7 @@ def _lowered(source: Source, graph: InferenceGraph, ranges: Mapping[str, ShapeRa
         return lowered(graph), graph.changes
     with suppress(ModelError):
         model = lowered(with_free_batch(graph, batch))
-        shapes = [spec.shape for spec in model.signature.inputs.values()]
-        rows = [[size or _PROBE_SIZE for size in shape[1:]] if shape else None for shape in shapes]
-        if rows_stay_apart(model.graph, rows, shapes):
+        if takes_any_batch(model.graph, [spec.shape for spec in model.signature.inputs.values()]):
             return model, [*graph.changes, f"Freed the batch size, which was {batch}."]
     kept = f"Kept the batch size at {batch}, since it could not be shown that each row's answer is its own."
     return lowered(graph), [*graph.changes, kept]

@@ -6,7 +6,7 @@
 So a body is a graph like any other, and any pass over graphs applies to it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -32,6 +32,13 @@ def no_rows(stacked: Value) -> np.ndarray:
     """What a loop of no rounds gives for one of its stacked outputs."""
     shape = [size if isinstance(size, int) else 0 for size in (shape_of(stacked) or ())[1:]]
     return np.zeros((0, *shape), dtype_of(stacked))
+
+
+def bodies_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """At any depth, each before those within it."""
+    for body in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield body
+        yield from bodies_in(body)
 
 
 def standardize(graph: onnx.GraphProto, outer: Mapping[str, str] | None = None) -> None:

@@ -22,6 +22,8 @@ HEAVY = CONVOLUTIONS | {"MatMul"}
 """Where a network's time goes, and what a GPU or a narrower type is for."""
 RESHAPES = _ops("Reshape Squeeze Unsqueeze")
 """These keep every element and its order."""
+PICKERS = RESHAPES | {"MaxPool", "Slice", "Split", "Transpose"}
+"""These only move or pick elements, so in 8 bits their result has the scale of their input."""
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 
 SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {

@@ -95,11 +95,13 @@ def rebuild(graph: Graph, inputs: Sequence[Known], visit: Visitor = copy_node, *
     return op.finish([op.cast(copies[value], dtype_of(value)) for value in graph.outputs])
 
 
-def cut(nodes: Iterable[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-    """`nodes` as a graph of their own."""
+def cut(
+    nodes: Iterable[Node], inputs: Sequence[Value], outputs: Sequence[Value], visit: Visitor = copy_as_typed
+) -> Graph:
+    """`nodes` as a graph of their own, each as `visit` writes it."""
     op = Builder()
     copies = {value: op.input(dtype_of(value), shape_of(value)) for value in inputs}
-    replay(op, nodes, copies, copy_as_typed)
+    replay(op, nodes, copies, visit)
     return op.finish([copies[value] for value in outputs])
 
 

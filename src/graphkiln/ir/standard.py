@@ -2,13 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from graphkiln.ir.bodies import standardize
+from graphkiln.ir.bodies import bodies_in, standardize
 from graphkiln.ir.model import Model
 from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.values import OPSET, ORIGIN
@@ -53,12 +53,6 @@ def _write_beside(stored: list[tuple[onnx.TensorProto, np.ndarray]], path: Path)
             stream.write(array.tobytes())
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
-        yield from _graphs(attribute.g)
-
-
 def _rename(graph: onnx.GraphProto, signature: Signature) -> None:
     """The ends get the signature's names, and each node that of its origin. Symbols are kept for the ends alone."""
     keys = [*signature.inputs, *signature.outputs]
@@ -66,7 +60,7 @@ def _rename(graph: onnx.GraphProto, signature: Signature) -> None:
     ends = dict(zip((value.name for value in (*graph.input, *graph.output)), keys, strict=True))
     names: Mapping[str, str] = defaultdict(unused.__next__, {"": "", **ends})
     numbers = itertools.count()
-    for each in _graphs(graph):
+    for each in (graph, *bodies_in(graph)):
         del each.value_info[:]
         for node in each.node:
             source = next((entry.value for entry in node.metadata_props if entry.key == ORIGIN), "")

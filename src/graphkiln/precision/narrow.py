@@ -18,7 +18,7 @@ from graphkiln.ir.replay import copy_node, copy_with_bodies, rebuild
 from graphkiln.ir.values import constant_of, dtype_of, made_by, operands, origin, shape_of
 
 # These only move or pick elements, so a narrow input can stay narrow.
-_EXACT = groups.RESHAPES | {"DepthToSpace", "MaxPool", "Relu", "Shape", "Slice", "SpaceToDepth", "Split", "Transpose"}
+_EXACT = groups.PICKERS | {"DepthToSpace", "Relu", "Shape", "SpaceToDepth"}
 # If the output of one of these is narrowed, its inputs may as well be.
 _CARRIERS = _EXACT - {"Relu", "Shape"} | {"AveragePool", "Concat"}
 

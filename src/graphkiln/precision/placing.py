@@ -11,8 +11,6 @@ from graphkiln.ir.lineage import source_of, upstream
 from graphkiln.ir.values import constant_of, dtype_of, made_by, operands
 
 _CLAMPS = ("Clip", "Relu")
-# These only move or pick elements, so their result has the scale of their input.
-_MOVERS = groups.RESHAPES | {"MaxPool", "Slice", "Split", "Transpose"}
 
 
 @dataclass
@@ -47,10 +45,10 @@ def for_cpu(graph: Graph, layers: Collection[Node]) -> Places:
     # The last layers give floats, since rounded scores would tie.
     inner = set(upstream(graph, (value for node in graph if node.op_type in groups.HEAVY for value in operands(node))))
     for node in filter(inner.__contains__, graph):
-        inputs = operands(node)[:1] if node.op_type in _MOVERS else operands(node)
-        follows = node.op_type in _MOVERS | {"Add", "AveragePool", "Concat"} and stored.issuperset(inputs)
+        inputs = operands(node)[:1] if node.op_type in groups.PICKERS else operands(node)
+        follows = node.op_type in groups.PICKERS | {"Add", "AveragePool", "Concat"} and stored.issuperset(inputs)
         if follows or (node in layers and node.op_type == "Conv"):
-            for value in node.outputs if node.op_type in _MOVERS else map(_clamped, node.outputs):
+            for value in node.outputs if node.op_type in groups.PICKERS else map(_clamped, node.outputs):
                 stored.add(value)
                 places.store(value)
     _share_scales(graph, places)
@@ -93,7 +91,7 @@ def _share_scales(graph: Graph, places: Places) -> None:
     """So that moving elements needs no arithmetic, and layers can write straight into a concatenation."""
     quantised = {value for value, _ in places.edges}
     for node in graph:
-        if node.op_type in _MOVERS and (operands(node)[0], node) in places.edges:
+        if node.op_type in groups.PICKERS and (operands(node)[0], node) in places.edges:
             places.borrowed.update(dict.fromkeys(node.outputs, operands(node)[0]))
         elif node.op_type == "Concat" and node.outputs[0] in quantised:
             parts = [value for value in operands(node) if (value, node) in places.edges and len(value.uses()) == 1]

@@ -44,6 +44,8 @@ def without_rounding(graph: Graph, stated: Mapping[str, Range]) -> tuple[Graph, 
 
     Also gives the ranges that follow from theirs.
     """
+    if not stated:
+        return graph, {}
     ranges = dict(stated)
 
     def visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
@@ -58,6 +60,4 @@ def without_rounding(graph: Graph, stated: Mapping[str, Range]) -> tuple[Graph, 
                 ranges.setdefault(name_of(node.outputs[0]), (min(ends), max(ends)))
         return copy_node(op, node, inputs)
 
-    return rebuild(
-        graph, [shape_of(value) for value in graph.inputs], keeping_names(visit)
-    ) if stated else graph, ranges
+    return rebuild(graph, [shape_of(value) for value in graph.inputs], keeping_names(visit)), ranges

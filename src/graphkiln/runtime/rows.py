@@ -24,8 +24,10 @@ from graphkiln.ir.values import (
     static_shape,
 )
 from graphkiln.runtime.placement import geometry_operands
+from graphkiln.signature import Shape
 
 _BATCHES = (5, 7)
+_PROBE_SIZE = 64  # for free sizes other than the batch's; the graph is typed, and not run
 
 
 class _NotProvedError(Exception):
@@ -49,6 +51,12 @@ def rows_stay_apart(graph: Graph, row_shapes: Sequence[Sequence[int] | None], ot
         return all((rows := proof.rows(v)) and not rows.axis and rows.shape[0] == _BATCHES[0] for v in graph.outputs)
     except (_NotProvedError, ModelError):
         return False
+
+
+def takes_any_batch(graph: Graph, shapes: Sequence[Shape | None]) -> bool:
+    """`rows_stay_apart`, for inputs of these shapes. All rows share one that has no first axis."""
+    rows = [[size or _PROBE_SIZE for size in shape[1:]] if shape else None for shape in shapes]
+    return rows_stay_apart(graph, rows, shapes)
 
 
 def _typed_at(

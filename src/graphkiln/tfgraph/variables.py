@@ -5,12 +5,11 @@ from graphkiln.formats.source import Source
 from graphkiln.tfgraph.flatten import FlatGraph
 from graphkiln.tfgraph.graph import Node
 from graphkiln.tfgraph.restore import SavedValues
-
-_VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+from graphkiln.tfgraph.tracing import VARIABLE_OPS
 
 
 def freeze(nodes: list[Node], graph: FlatGraph, source: Source) -> list[Node]:
-    variables = [node.name for node in nodes if node.op in _VARIABLE_OPS]
+    variables = [node.name for node in nodes if node.op in VARIABLE_OPS]
     if not variables:
         return nodes
     if source.variables is None:

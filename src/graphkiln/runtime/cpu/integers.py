@@ -11,12 +11,11 @@ import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import Builder, groups, sessions
-from graphkiln.ir.replay import copy_as_typed, replay
+from graphkiln.ir.replay import copy_as_typed, cut
 from graphkiln.ir.serialize import to_proto
 from graphkiln.ir.values import attributes, constant_of, dtype_of, made_by, operands, origin, shape_of
 
 _CONTRIBUTED = "com.microsoft"
-_MOVERS = groups.RESHAPES | {"MaxPool", "Slice", "Split", "Transpose"}
 
 
 def session_settings(graph: Graph) -> dict[str, str]:
@@ -38,11 +37,9 @@ def _products_saturate() -> bool:
 def with_integer_kernels(graph: Graph) -> Graph:
     if not any(node.op_type == "QuantizeLinear" for node in graph):
         return graph
-    op = Builder()
-    op.graph.opset_imports[_CONTRIBUTED] = 1
-    copies = {value: op.input(dtype_of(value), shape_of(value)) for value in graph.inputs}
-    replay(op, graph, copies, _visit)
-    return op.finish(copies[value] for value in graph.outputs)
+    graph = cut(graph, graph.inputs, graph.outputs, _visit)
+    graph.opset_imports[_CONTRIBUTED] = 1
+    return graph
 
 
 def _visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
@@ -53,7 +50,7 @@ def _visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Valu
     elif node.op_type == "MatMul" and (x := _unsigned(given[0])) and (weights := _signed(given[1])):
         arguments = [value for pair in zip(x, weights, strict=True) for value in pair]
         result = _contributed(op, "MatMulIntegerToFloat", arguments, np.dtype(np.float32), node.outputs[0])
-    elif node.op_type in _MOVERS and not node.domain and (x := _unsigned(given[0])):
+    elif node.op_type in groups.PICKERS and not node.domain and (x := _unsigned(given[0])):
         types = [(np.dtype(np.uint8), shape_of(value)) for value in node.outputs]
         if all(dtype_of(value) == np.float32 for value in node.outputs):
             moved = op.emit(node.op_type, [x[0], *inputs[1:]], attributes(node), types=types)

@@ -30,7 +30,10 @@ def as_a_choice(op: Builder, node: Node) -> Value | None:
 
 @rule("Add")
 def as_a_sum(op: Builder, node: Node) -> Value | None:
-    """`relu(x) + slope * (x - abs(x)) * 0.5`, or Keras's `relu(x) + -slope * relu(-x)`"""
+    """`relu(x) + slope * (x - abs(x)) * 0.5`, or Keras's `relu(x) + -slope * relu(-x)`
+
+    The first gives infinity for infinity here, as the second does. In TensorFlow, its difference makes a NaN of it.
+    """
     positive, rest = operands(node)
     if not (relu := made_by(positive, "Relu")) or dtype_of(x := operands(relu)[0]) != np.float32:
         return None

@@ -22,7 +22,7 @@ def with_fast_kernels(graph: Graph) -> Graph:
 
 @rule("Add", "Max", "Min", "Mul", "Sub", "Where")
 def _without_filling(op: Builder, node: Node) -> Value | None:
-    """`zeros_like(x)` beside `x` need not be made, and takes three nodes or more."""
+    """Beside `x`, a scalar does for `zeros_like(x)`, which takes three nodes or more to make."""
     inputs = operands(node)
     for index, value in enumerate(inputs):
         number = constant_of(fill.inputs[0]) if (fill := made_by(value, "Expand")) else None

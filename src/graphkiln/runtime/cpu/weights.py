@@ -1,12 +1,11 @@
 """Hand weights to a session, which makes one copy of its own, and a second of each matrix as it packs it."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx
 import onnx_ir
 from onnx_ir import Graph
 
+from graphkiln.ir.bodies import bodies_in
 from graphkiln.ir.serialize import constants_in
 from graphkiln.ir.values import constant_of
 
@@ -45,16 +44,10 @@ def move_filters_into_bodies(graph: Graph, proto: onnx.GraphProto, weights: dict
             homes[value.name] = str(reader.name)
     if sum(array.nbytes for name, array in weights.items() if name in homes) > _MOST_INLINE:
         return
-    body_of = {node.name: body for body in _bodies_in(proto) for node in body.node}
+    body_of = {node.name: body for body in bodies_in(proto) for node in body.node}
     for tensor in [tensor for tensor in proto.initializer if tensor.name in homes]:
         inline = (
             onnx.numpy_helper.from_array(weights.pop(tensor.name), tensor.name) if tensor.name in weights else tensor
         )
         body_of[homes[tensor.name]].initializer.append(inline)
         proto.initializer.remove(tensor)
-
-
-def _bodies_in(proto: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    for body in (each.g for node in proto.node for each in node.attribute if each.HasField("g")):
-        yield body
-        yield from _bodies_in(body)

@@ -10,7 +10,7 @@ from graphkiln.errors import UnsupportedError, listing
 from graphkiln.ir import Builder
 from graphkiln.ir.bodies import bodies
 from graphkiln.ir.faults import Fault
-from graphkiln.ir.replay import copy_as_typed, copy_with_bodies, replay
+from graphkiln.ir.replay import copy_as_typed, copy_with_bodies, cut
 from graphkiln.ir.values import attributes, constant_of, dtype_of, made_by, operands, origin, shape_of
 from graphkiln.runtime.tensorrt.suppression import combined_in
 
@@ -42,10 +42,7 @@ def in_dialect(graph: Graph, capability: str | None = None) -> Graph:
             results = _RULES[node.op_type](op, node, *inputs)
         return [results] if isinstance(results, Value) else results or copy_as_typed(op, node, inputs)
 
-    op = Builder()
-    copies = {value: op.input(dtype_of(value), shape_of(value)) for value in graph.inputs}
-    replay(op, graph, copies, visit)
-    return op.finish(copies[value] for value in graph.outputs)
+    return cut(graph, graph.inputs, graph.outputs, visit)
 
 
 def caveats(graph: Graph) -> list[str]:
