@@ -56,7 +56,9 @@ def test_both_parsers_agree_on_a_flat_list(stray, note):
 
 
 @pytest.mark.parametrize(
-    "rest", ['"scale": 1, "scale": 2', f'"deep": [1, {"[" * 300}{"]" * 300}]'], ids=["twice", "deep"]
+    "rest",
+    ['"scale": 1, "scale": 2', r'"a\u0000b": 1', f'"deep": [1, {"[" * 300}{"]" * 300}]'],
+    ids=["twice", "nul", "deep"],
 )
 def test_both_parsers_agree_on_what_is_beside_a_tensor(rest):
     text = memoryview(f'{{"data": {[*range(200)]}, {rest}}}{PADDING}'.encode())

@@ -131,10 +131,11 @@ def _convert(value: Any, depth: int, budget: _Budget) -> Any:
     if depth == 0:
         raise InputError(_TOO_DEEP)
     if isinstance(value, simdjson.Object):
-        members = {key: _convert(value[key], depth - 1, budget) for key in value}
-        if len(members) < len(value):  # Of a repeated key, this parser gives the first value, and others the last.
+        keys = list(value)
+        # This parser gives a repeated key its first value, and others its last. It also looks a key up only to a NUL.
+        if len(set(keys)) < len(keys) or "\0" in "".join(keys):
             raise ValueError
-        return members
+        return {key: _convert(value[key], depth - 1, budget) for key in keys}
     if not isinstance(value, simdjson.Array):
         return value
     shape: list[int] = []
