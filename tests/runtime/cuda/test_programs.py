@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx_ir import DataType
 
 import graphkiln
 from graphkiln.engine.bench import measure
@@ -58,6 +59,15 @@ def test_a_batch_whose_rows_mix_is_not_padded(device):
     ours, reference = on_both(lambda net: net.Sub(x := perceptron(net), net.ReduceMean(x, [0])), device)
     for count in (6, 5):
         assert_same(*ours(rows(count)), *reference(rows(count)))
+
+
+def test_sibling_layers_that_end_in_integers(device):
+    def towers(net):
+        x = net.given(1, 6)
+        return net.Add(*(net.Cast(net.dense(x, 8), to=int(DataType.INT32)) for _ in range(2)))
+
+    ours, reference = on_both(towers, device)
+    np.testing.assert_array_equal(*ours(rows(2)), *reference(rows(2)))
 
 
 def test_threads_each_get_their_own_answer(device):

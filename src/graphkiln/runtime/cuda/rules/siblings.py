@@ -73,7 +73,7 @@ def _merge(op: Builder, layers: Sequence[Node]) -> None:
         nodes = [part.consumers()[0] if only_use(part) else None for part in parts]
         if all(nodes) and (joined := _joined(op, list(filter(None, nodes)), parts, whole, axis)):
             whole, parts = joined, [node.outputs[0] for node in filter(None, nodes)]
-        elif dtype_of(whole).itemsize > 1 and (partly := _joined_in_part(op, nodes, parts, whole, axis)):
+        elif partly := _joined_in_part(op, nodes, parts, whole, axis):
             whole, parts = partly
         else:
             break
@@ -86,6 +86,8 @@ def _joined_in_part(
     op: Builder, nodes: list[Node | None], parts: list[Value], whole: Value, axis: int
 ) -> tuple[Value, list[Value]] | None:
     """A bias or a ReLU that only some of the parts have. For the others it adds zero, or has no floor."""
+    if dtype_of(whole).itemsize == 1 or dtype_of(whole).kind in "iu":  # These have no infinity.
+        return None
     for op_type, joined_type, neutral in (("Add", "Add", 0), ("Relu", "Max", -np.inf)):
         columns, results = [], []
         for node, part in zip(nodes, parts, strict=True):
