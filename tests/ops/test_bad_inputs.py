@@ -13,7 +13,7 @@ from graphkiln.runtime.host import records
 from graphkiln.runtime.host.pictures import limits
 from graphkiln.signature import STRING
 from tests.support.answers import assert_same
-from tests.support.examples import example
+from tests.support.examples import batch, example, pb
 from tests.support.graphs import trace
 from tests.support.pictures import photo, png, saved
 
@@ -95,6 +95,37 @@ def test_a_damaged_example_that_both_take_has_tensorflows_values(reader):
     assert compared > 40
 
 
+def with_feature(key, serialised):
+    return pb.UnreadExample(features={"feature": {key: serialised}}).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        with_feature("id", b"\x1a\x02\x08\x05"),  # not packed
+        with_feature("pairs", b"\x12\x0a" + b"\x0d\0\0\x80\x3f" * 2),
+        with_feature("other", b"\x1a\x7f"),  # damaged, but not taken
+    ],
+)
+def test_an_oddly_written_example_has_tensorflows_values(reader, extra):
+    for got, want in zip(reader(parsed)(EXAMPLE + extra), parsed(EXAMPLE + extra), strict=True):
+        assert_same(got, want.numpy())
+
+
+@pytest.mark.parametrize(
+    ("feature", "message"),
+    [
+        (b"\x0a\x07\x0a\x05", "is damaged"),  # it claims just the five bytes of the next one
+        (b"\x1a\x00\x0a\x00", "is a int64_list"),
+    ],
+)
+def test_a_fault_in_a_batch_is_laid_to_its_own_example(tmp_path, feature, message):
+    examples = batch(example(), with_feature("words", feature), example(words=[b"a"]))
+    traced = trace(lambda x: io.parse_example(x, {"words": FEATURES["words"]})["words"].values, [examples])
+    with pytest.raises(InputError, match=f"'words' of example 1 {message}"):
+        traced.run(tmp_path, [examples], device="cpu")
+
+
 @pytest.mark.parametrize(
     ("function", "data", "message"),
     [
@@ -118,6 +149,9 @@ def test_a_damaged_example_that_both_take_has_tensorflows_values(reader):
         (lambda data: tf.audio.decode_wav(data)[0], WAV[:-1], "the WAV file is truncated"),
         (io.decode_base64, b"a+b/", "not web-safe base64"),
         (tf.strings.to_number, b"1_000", "'1_000' is not a valid float32"),
+        (lambda data: tf.strings.to_number(data, tf.int32), b"2147483648", "is not a valid int32"),
+        (lambda data: tf.strings.to_number(data, tf.int64), b"1e3", "is not a valid int64"),
+        (lambda data: tf.strings.to_number(data, tf.uint64), b"-1", "is not a valid uint64"),
         (lambda data: tf.ragged.range(tf.strings.to_number([data], tf.int64)).values, b"9" * 12, "over the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

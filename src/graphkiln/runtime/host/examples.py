@@ -1,4 +1,8 @@
-"""Parse tf.Example and tf.SequenceExample. Protobuf's own parser refuses input nested over 100 deep."""
+"""Parse tf.Example and tf.SequenceExample. Protobuf's own parser refuses input nested over 100 deep.
+
+As in TensorFlow, a feature stays serialised unless the model takes it. One that it takes is merged from all the
+examples into one message, so protobuf gathers the values and Python only counts them.
+"""
 
 import functools
 import itertools
@@ -6,7 +10,6 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,20 +17,18 @@ from google.protobuf.message import DecodeError
 
 from graphkiln.errors import InputError
 from graphkiln.formats.schemas import Schema
-from graphkiln.runtime.host.arrays import as_sparse, filled, items, places, splits_of, zero
-from graphkiln.runtime.host.runner import runs
+from graphkiln.ir.host import runs
+from graphkiln.runtime.host.arrays import as_sparse, filled, items, places, splits_of, strings, zero
 from graphkiln.signature import STRING
 
 _DTYPES = {"bytes_list": STRING, "float_list": np.dtype(np.float32), "int64_list": np.dtype(np.int64)}
 
 Arrays = Sequence[np.ndarray]
-Row = Sequence[Any] | None
-"""The values of one feature. None where it is missing."""
 
 
 @functools.cache
-def _schema() -> Schema:
-    return Schema("example", package="tensorflow")
+def _message(name: str) -> Any:
+    return getattr(Schema("example", package="tensorflow"), name)
 
 
 @dataclass(frozen=True)
@@ -44,38 +45,40 @@ class _Wanted:
     def fault(self, number: int, what: str) -> InputError:
         return InputError(f"the feature {self.key!r} of example {number} {what}")
 
-    def values_of(self, feature: Any, number: int) -> Row:
-        kind = None if feature is None else feature.WhichOneof("kind")
-        if kind == self.kind:
-            return getattr(feature, self.kind).value[:]
-        if kind is not None:
-            raise self.fault(number, f"is a {kind}, and the model takes a {self.kind}")
-        return None
+    def gathered(self, features: Sequence[bytes], owners: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """How many values each of the `features` has, and all of them. `owners` are the numbers of their examples."""
+        column, dtype, ends = _message("Column")(), _DTYPES[self.kind], [0]
+        merge, values = column.MergeFromString, getattr(column, self.kind).value
+        values.append(b"" if dtype == STRING else 0)  # a list that was never written may not see what is merged
+        del values[0]
+        try:
+            for feature in features:
+                merge(feature)  # were they joined first, one that is cut short would read on into the next
+                ends.append(len(values))
+        except DecodeError:
+            raise self.fault(owners[len(ends) - 1], "is damaged") from None
+        if len(column.ListFields()) > 1:
+            self._refuse_other_kinds(features, owners)
+        splits = np.array(ends, np.int64)
+        return splits[1:] - splits[:-1], strings(values[:]) if dtype == STRING else np.array(values, dtype)
 
-    def rows_in(self, contexts: Sequence[Any]) -> list[Row]:
-        """A feature that has values of the right kind, as most do, need not be asked for its kind."""
-        key, read = self.key, attrgetter(f"{self.kind}.value")
-        return [
-            None if (feature := context.get(key)) is None else read(feature)[:] or self.values_of(feature, number)
-            for number, context in enumerate(contexts)
-        ]
-
-    def joined(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
-        """The length of each row, and all their values."""
-        values = np.array([value for row in rows if row for value in row], _DTYPES[self.kind])
-        return np.array([len(row) if row else 0 for row in rows], np.int64), values
+    def _refuse_other_kinds(self, features: Sequence[bytes], owners: Sequence[int]) -> None:
+        for number, feature in zip(owners, features, strict=True):
+            for field, _ in _message("Column").FromString(feature).ListFields():
+                if field.name != self.kind:
+                    raise self.fault(number, f"is a {field.name}, and the model takes a {self.kind}")
 
 
 @runs("ParseExample", folds=True, prepares=True)
 def parse_example(*_: object, features: str, sequences: int) -> Callable[..., tuple[np.ndarray, ...]]:
     """`features` is JSON. Each dense one that has no steps takes a default. The outputs go feature by feature."""
     wanted = [_Wanted(**each) for each in json.loads(features)]
-    message = _schema().SequenceExample if sequences else _schema().Example
+    name = "SequenceExample" if sequences else "Example"
 
     def run(serialized: np.ndarray, *defaults: np.ndarray) -> tuple[np.ndarray, ...]:
         if serialized.ndim > 1:
             raise InputError(f"its input must be a scalar or a vector, but has the shape {list(serialized.shape)}")
-        examples = list(_parsed(message, serialized))
+        examples = list(_parsed(name, serialized))
         contexts, fills = [example.features.feature for example in examples], iter(defaults)
         results: list[np.ndarray] = []
         for each in wanted:
@@ -86,12 +89,13 @@ def parse_example(*_: object, features: str, sequences: int) -> Callable[..., tu
     return run
 
 
-def _parsed(message: Any, serialized: np.ndarray) -> Iterator[Any]:
+def _parsed(name: str, serialized: np.ndarray) -> Iterator[Any]:
+    parse = _message(f"Unread{name}").FromString
     for number, data in enumerate(items(serialized)):
         try:
-            yield message.FromString(data)
+            yield parse(data)
         except DecodeError:
-            raise InputError(f"example {number} is not a serialised tf.{message.__name__}, or is damaged") from None
+            raise InputError(f"example {number} is not a serialised tf.{name}, or is damaged") from None
 
 
 def _without_batch(wanted: _Wanted, arrays: Arrays) -> Arrays:
@@ -101,29 +105,36 @@ def _without_batch(wanted: _Wanted, arrays: Arrays) -> Arrays:
 
 
 def _of_context(wanted: _Wanted, contexts: Sequence[Any], defaults: Iterator[np.ndarray]) -> Arrays:
-    rows = wanted.rows_in(contexts)
-    if wanted.form == "dense":
-        return [(_padded if None in wanted.shape else _fixed)(wanted, rows, next(defaults))]
-    lengths, values = wanted.joined(rows)
-    return as_sparse(lengths, values) if wanted.form == "sparse" else (values, splits_of(lengths))
+    features = [context.get(wanted.key, b"") for context in contexts]
+    lengths, values = wanted.gathered(features, range(len(features)))
+    if wanted.form != "dense":
+        return as_sparse(lengths, values) if wanted.form == "sparse" else (values, splits_of(lengths))
+    if None in wanted.shape:
+        return [_padded(wanted, lengths, values, next(defaults))]
+    return [_fixed(wanted, features, lengths, values, next(defaults))]
 
 
-def _fixed(wanted: _Wanted, rows: list[Row], default: np.ndarray) -> np.ndarray:
+def _fixed(
+    wanted: _Wanted, features: Sequence[bytes], lengths: np.ndarray, values: np.ndarray, default: np.ndarray
+) -> np.ndarray:
+    """A feature of no kind is missing. One with an empty list is not."""
     shape = [size or 0 for size in wanted.shape]
     count = math.prod(shape)
-    for number, row in enumerate(rows):
-        if row is None and not default.size:
-            raise wanted.fault(number, "is missing, and has no default")
-        if row is None:
-            rows[number] = items(default)
-        elif len(row) != count:
-            raise wanted.fault(number, f"has {len(row)} values, and the model takes {count}")
-    return wanted.joined(rows)[1].reshape(len(rows), *shape)
+    if all(features) and not np.count_nonzero(lengths != count):
+        return values.reshape(len(features), *shape)
+    present = np.array(list(map(bool, features)))
+    for number in np.flatnonzero(present & (lengths != count)).tolist():
+        raise wanted.fault(number, f"has {lengths[number]} values, and the model takes {count}")
+    if not default.size:
+        raise wanted.fault(features.index(b""), "is missing, and has no default")
+    dense = np.empty((len(features), *shape), values.dtype)
+    dense[present], dense[~present] = values.reshape(-1, *shape), default.reshape(shape)
+    return dense
 
 
-def _padded(wanted: _Wanted, rows: list[Row], default: np.ndarray) -> np.ndarray:
+def _padded(wanted: _Wanted, lengths: np.ndarray, values: np.ndarray, default: np.ndarray) -> np.ndarray:
     shape = [size or 0 for size in wanted.shape[1:]]
-    count, (lengths, values) = max(math.prod(shape), 1), wanted.joined(rows)
+    count = max(math.prod(shape), 1)
     for number in np.flatnonzero(lengths % count):
         raise wanted.fault(int(number), f"has {lengths[number]} values, and the model takes a multiple of {count}")
     return _in_rows(lengths // count, values, shape, default.reshape(()))
@@ -141,12 +152,12 @@ def _of_steps(wanted: _Wanted, examples: Sequence[Any]) -> Arrays:
         found = example.feature_lists.feature_list.get(wanted.key)
         if found is None and not wanted.optional:
             raise wanted.fault(number, "is missing")
-        sequences.append([wanted.values_of(step, number) for step in (() if found is None else found.feature)])
+        sequences.append([] if found is None else found.feature[:])
     steps = np.array([len(sequence) for sequence in sequences], np.int64)
-    lengths, values = wanted.joined(list(itertools.chain.from_iterable(sequences)))
+    owners = np.stack(places(steps), 1)
+    lengths, values = wanted.gathered(list(itertools.chain.from_iterable(sequences)), owners[:, 0].tolist())
     if wanted.form == "ragged":
         return values, splits_of(steps), splits_of(lengths)
-    owners = np.stack(places(steps), 1)
     if wanted.form == "sparse":
         rows, columns = places(lengths)
         sizes = [len(steps), steps.max(initial=0), lengths.max(initial=0)]
