@@ -7,17 +7,17 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import orjson
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import each, items, quoted
-from graphkiln.runtime.host.runner import computes
 from graphkiln.signature import STRING
 
 _INTEGER = re.compile(rb"\s*([+-]?)0*(\d{1,20})\s*")
 _DECIMAL = re.compile(rb"\s*[+-]?((\d++\.?\d*+|\.\d++)(e[+-]?\d++)?|inf|infinity|nan)\s*", re.IGNORECASE)
 _HEXADECIMAL = re.compile(rb"\s*[+-]?0x([\da-f]++\.?[\da-f]*+|\.[\da-f]++)(p[+-]?\d{1,3})?\s*", re.IGNORECASE)
 _BITS_BELOW_FLOAT32 = 29
-_LONGEST_PLAIN = 32
 
 
 def parser(dtype: np.dtype) -> Callable[[bytes], Any]:
@@ -56,14 +56,14 @@ def _as_float32(text: bytes) -> float:
     return number if exact == number else math.nextafter(number, math.inf if exact > number else -math.inf)
 
 
-def _plain_numbers(texts: list[bytes], dtype: np.dtype) -> np.ndarray | None:
+def _plain_numbers(texts: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """All at once, if they hold only characters that Python reads as C does. Anything odd is left to `parser`."""
-    if b"".join(texts).translate(None, b"0123456789+-.eE") or max(map(len, texts), default=0) > _LONGEST_PLAIN:
+    if b"".join(items(texts)).translate(None, b"0123456789+-.eE"):
         return None
     try:
         if dtype.kind != "f":
-            return np.array(list(map(int, texts)), dtype)
-        wide = np.array(list(map(float, texts)))
+            return texts.astype(dtype)
+        wide = texts.astype(np.float64)
     except (ValueError, OverflowError):
         return None
     is_half_way = wide.view(np.int64) % 2**_BITS_BELOW_FLOAT32 == 2 ** (_BITS_BELOW_FLOAT32 - 1)
@@ -73,9 +73,8 @@ def _plain_numbers(texts: list[bytes], dtype: np.dtype) -> np.ndarray | None:
 @computes("StringToNumber")
 def string_to_number(text: np.ndarray, *, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore"):
-        if (plain := _plain_numbers(items(text), np.dtype(dtype))) is not None:
-            return plain.reshape(text.shape)
-        return each(parser(np.dtype(dtype)), text, dtype)
+        plain = _plain_numbers(text, np.dtype(dtype))
+        return each(parser(np.dtype(dtype)), text, dtype) if plain is None else plain
 
 
 @computes("AsString")
@@ -84,6 +83,8 @@ def as_string(x: np.ndarray, *, form: str) -> np.ndarray:
     finite = form.encode()
     if x.dtype == bool:
         return each(lambda value: b"true" if value else b"false", x)
+    if form == "%d":  # which is how JSON writes integers, in a third of the time
+        return np.fromiter(orjson.dumps(items(x))[1:-1].split(b","), STRING, x.size).reshape(x.shape)
     if x.dtype.kind in "iuO":
         return each(finite.__mod__, x)
     spaced = finite.replace(b"%0", b"%")  # C puts no zeros before inf and nan
