@@ -26,6 +26,8 @@ CASES = {
     "mirror-too-wide": (lambda n: tf.pad(MATRIX, [[n, 0], [0, 0]], "SYMMETRIC"), 4, "wider than its input"),
     "range-backwards": (lambda n: tf.range(0, 5, n), -1, "its step does not lead to its limit"),
     "unsorted-segments": (lambda n: tf.math.segment_sum(MATRIX, n), [1, 0, 1], "not in order"),
+    "one-id-for-all-rows": (lambda n: tf.math.unsorted_segment_sum(MATRIX, n, 2), [1], "do not fit"),
+    "too-few-partitions": (lambda n: tf.dynamic_partition(MATRIX, n, 2), [1, 0], "do not fit"),
     "broadcast-shrinks": (lambda n: tf.broadcast_to(MATRIX, [n, 2]), 1, "the shapes of its inputs do not fit"),
     "no-permutation": (tf.math.invert_permutation, [0, 0], "its input is not a permutation"),
     "negative-depth": (lambda n: tf.one_hot([0], n), -1, "a size is negative"),

@@ -34,6 +34,30 @@ def test_a_safe_lookup_needs_no_host_op(tmp_path, combiner, default):
     assert not {"FillEmptyRows", "SparseReshape", "Unique"} & ops_of(looked_up, IDS, tmp_path)
 
 
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+def test_a_safe_lookup_with_weights_drops_those_that_are_not_positive(tmp_path, combiner):
+    def looked_up(x):
+        ids = tf.sparse.from_dense(x)
+        weights = ids.with_values(tf.cast(ids.values, tf.float32) - 4)
+        return tf.nn.safe_embedding_lookup_sparse(TABLE, ids, weights, combiner=combiner, default_id=3)
+
+    assert "SparseReshape" not in ops_of(looked_up, IDS, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("indices", "ids", "message"),
+    [([[0, 0]], [6], "out of"), ([[3, 0]], [1], "out of"), ([[0, 0]], [1, 2], "do not fit")],
+)
+def test_a_lookup_of_no_sound_sparse_tensor_is_refused(tmp_path, indices, ids, message):
+    def total(indices, ids):
+        y = tf.sparse.fill_empty_rows(tf.SparseTensor(indices, ids, [3, 2]), 0)[0]
+        return tf.sparse.segment_sum(TABLE, y.values, y.indices[:, 0])
+
+    arrays = [np.array(indices), np.array(ids)]
+    with pytest.raises(graphkiln.InputError, match=message):
+        trace(total, arrays, [[None, 2], [None]]).run(tmp_path, arrays, device="cpu")
+
+
 def filled(x, default=2):
     return tf.sparse.fill_empty_rows(tf.sparse.from_dense(abs(x)), default)[0]
 

@@ -7,7 +7,7 @@ from onnx_ir import Value
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.faults import Fault
-from graphkiln.ir.values import constant_of, dims_of, dtype_of, rank_of
+from graphkiln.ir.values import dims_of, dtype_of, rank_of
 from graphkiln.ops.gathering import Policy
 from graphkiln.ops.guards import guarded, reshaped_exactly, within
 from graphkiln.ops.operands import (
@@ -45,7 +45,7 @@ def as_rows(op: Op, data: Value, ids: Value) -> tuple[Value, Value]:
     shape, rank = op.Shape(data), op.Shape(op.Shape(ids))
     fits = op.Equal(part(op, shape, 0, rank), op.Shape(ids))
     count = guarded(op, count_of(op, op.Shape(ids)), fits, Fault.SHAPE_MISMATCH)
-    rows = data if constant_of(rank) == 1 else op.reshape(data, vector(op, count, part(op, shape, rank)))
+    rows = op.reshape(data, vector(op, count, part(op, shape, rank)))  # for vectors, this only brings the check in
     return op.reshape(op.cast(ids, np.int64), count), rows
 
 

@@ -65,7 +65,8 @@ def of_chosen_rows(
     assume_rank(indices, 1)
     table, indices = before_unique(table, indices)
     if count is None and (bags := before_filling(op, table, indices, ids)):
-        totals = _combined(op, kind, op.Gather(table, unwrapped(op, bags.ids)), bags.rows, bags.count)
+        ids, rows = as_rows(op, op.Gather(table, unwrapped(op, bags.ids)), bags.rows)
+        totals = _combined(op, kind, rows, ids, bags.count)
         return op.Where(left_aligned(op, bags.empty(op), totals), op.Gather(table, bags.default), totals)
     ids, rows = _sorted_rows(op, op.Gather(table, unwrapped(op, indices)), ids)
     return _combined(op, kind, rows, ids, row_count(op, ids) if count is None else int64_vector(op, count))
