@@ -99,6 +99,11 @@ case(
     *(np.sort(TIES), ints(3, 5, low=-1, high=5, dtype=np.float32)),
 )
 case(
+    "searches-for-nan",
+    lambda x, values: [tf.searchsorted(x, values, side) for side in ("left", "right")],
+    *np.float32([[[1, 2, 3]], [[np.nan, 2, np.inf]]]),
+)
+case(
     "unique",
     lambda n, x: [
         *(tf.unique(n[0]), tf.unique_with_counts(x, "int64"), tf.unique(n[0, :0])),

@@ -14,7 +14,9 @@ from graphkiln.runtime.host.arrays import check_size, scalar
 def search(ordered: np.ndarray, values: np.ndarray, *, side: Literal["left", "right"]) -> np.ndarray:
     if ordered.ndim != 2 or len(ordered) != len(values):
         raise InputError("it takes two matrices with equally many rows")
-    return np.array([ordered[row].searchsorted(values[row], side) for row in range(len(values))]).reshape(values.shape)
+    found = np.array([ordered[row].searchsorted(values[row], side) for row in range(len(values))]).reshape(values.shape)
+    # Nothing is less than NaN, so its lower bound is 0. NumPy would rank it last.
+    return np.where(values != values, 0, found) if side == "left" else found
 
 
 @computes("Unique")
