@@ -14,11 +14,13 @@ from onnx_ir import Value
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import constant_of, dtype_of, made_by, operands, shape_of
 from graphkiln.ops.einsum import einsum
+from graphkiln.ops.filling import zeros_like
 from graphkiln.ops.matrices import transposed
+from graphkiln.ops.operands import FLOAT
 from graphkiln.ops.registry import LOWERINGS, Op, lowers, lowers_complex
 from graphkiln.ops.shapes import transpose
 
-FLOAT, COMPLEX64 = TfType("float"), TfType("complex64")
+COMPLEX64 = TfType("complex64")
 
 Parts = tuple[Value, Value]
 
@@ -35,7 +37,7 @@ _LINEAR = (
 
 def parts(op: Op, z: Value) -> Parts:
     if dtype_of(z).kind != "c":
-        return z, _zeros_like(op, z)
+        return z, zeros_like(op, z)
     if (array := constant_of(z)) is not None:
         return op.constant(array.real), op.constant(array.imag)
     if join := made_by(z, "Complex"):
@@ -50,10 +52,6 @@ def parts(op: Op, z: Value) -> Parts:
 def joined(op: Op, real: Value, imaginary: Value) -> Value:
     """The parts must have the same shape."""
     return op.host("Complex", [real, imaginary], [(np.result_type(dtype_of(real), np.complex64), shape_of(real))])[0]
-
-
-def _zeros_like(op: Op, x: Value) -> Value:
-    return op.Expand(np.zeros((), dtype_of(x)), op.Shape(x))
 
 
 @lowers("Complex")
@@ -119,7 +117,7 @@ def cast(op: Op, z: Value, *, DstT: TfType, Truncate: bool = False) -> Value:
 
 @lowers_complex("OnesLike")
 def ones_like(op: Op, z: Value) -> Value:
-    zeros = _zeros_like(op, parts(op, z)[0])
+    zeros = zeros_like(op, parts(op, z)[0])
     return joined(op, op.Add(zeros, 1), zeros)
 
 

@@ -18,13 +18,8 @@ def const(op: Op, *, value: np.ndarray | None, dtype: TfType | None = None) -> V
     return op.constant(value)
 
 
-@lowers("Identity", "ReadVariableOp", "Snapshot", "StopGradient")
+@lowers("DebugGradientIdentity", "DeepCopy", "GuaranteeConst", "Identity", "ReadVariableOp", "Snapshot", "StopGradient")
 def identity(op: Op, x: Value) -> Value:
-    return x
-
-
-@lowers("DebugGradientIdentity", "DeepCopy", "GuaranteeConst")
-def copy(op: Op, x: Value) -> Value:
     return x
 
 

@@ -9,7 +9,8 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import constant_of, dtype_of, shape_of
-from graphkiln.ops.hosting import INT32, UINT8, extended, hosted, mapped, raw, text
+from graphkiln.ops.hosting import extended, hosted, mapped, raw, text
+from graphkiln.ops.operands import INT32, UINT8
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.signature import STRING, type_name
 

@@ -11,8 +11,8 @@ from graphkiln.formats.tensors import TfType
 from graphkiln.ir.inference import TypeAndShape
 from graphkiln.ir.sizes import state_sizes
 from graphkiln.ir.values import Dim, assume_rank, dtype_of, fresh_name, shape_of
-from graphkiln.ops.hosting import INDEX, INT64, grouped, sparse_types
-from graphkiln.ops.operands import known
+from graphkiln.ops.hosting import INDEX, grouped, sparse_types
+from graphkiln.ops.operands import INT64, known
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.signature import Shape
 

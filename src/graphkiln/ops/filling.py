@@ -8,7 +8,7 @@ from graphkiln.ir.faults import Fault
 from graphkiln.ir.sizes import holds_only_sizes
 from graphkiln.ir.values import constant_of, dtype_of, is_float
 from graphkiln.ops.guards import guarded
-from graphkiln.ops.operands import int64_vector, positions, scalar, zero_of
+from graphkiln.ops.operands import int64_vector, positions, scalar, zero, zero_of
 from graphkiln.ops.registry import Op, lowers
 
 
@@ -29,7 +29,7 @@ def ones_like(op: Op, x: Value) -> Value:
 
 @lowers("Empty")
 def empty(op: Op, shape: Value, *, dtype: TfType, init: bool = False) -> Value:
-    return fill(op, shape, op.constant(b"" if dtype.name == "string" else 0, dtype.numpy))
+    return fill(op, shape, op.constant(zero(dtype.numpy)))
 
 
 @lowers("Range")

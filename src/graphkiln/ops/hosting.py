@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 from onnx_ir import Value
 
-from graphkiln.formats.tensors import TfType
 from graphkiln.ir.inference import TypeAndShape
 from graphkiln.ir.values import Dim, constant_of, fresh_name, shape_of, static_shape
 from graphkiln.ops.registry import Op
 from graphkiln.signature import STRING
 
-INT32, INT64, FLOAT, UINT8 = map(TfType, ("int32", "int64", "float", "uint8"))
 INDEX = np.dtype(np.int64)
 
 Dims = tuple[Dim | None, ...] | None

@@ -30,7 +30,18 @@ from graphkiln.ir.values import (
 )
 from graphkiln.ops.guards import guarded
 from graphkiln.ops.hosting import hosted
-from graphkiln.ops.operands import Size, entries, int64_vector, part, positions, scalar, size_along, unwrapped, vector
+from graphkiln.ops.operands import (
+    Size,
+    entries,
+    int64_vector,
+    part,
+    positions,
+    scalar,
+    size_along,
+    unwrapped,
+    vector,
+    zero,
+)
 from graphkiln.ops.registry import Op
 from graphkiln.signature import STRING, Shape, shape_text
 from graphkiln.tfgraph.flows import versions
@@ -50,7 +61,7 @@ def new(op: Op, dtype: np.dtype, length: Value, shape: Value, limit: Value | Non
     known_limit, length = constant_of(limit), scalar(op, op.cast(length, np.int32))
     is_blank = known_limit is not None and bool(known_limit < 0)
     elements = replace(Elements(dtype, shape, is_blank=is_blank, length=length), **traits)
-    return _changed(op, "ListNew", [length, shape, _zero(op, dtype), limit], elements)
+    return _changed(op, "ListNew", [length, shape, op.constant(zero(dtype)), limit], elements)
 
 
 def known_of(items: Value, dtype: np.dtype) -> Elements:
@@ -194,10 +205,6 @@ def _having(elements: Elements, shape: Shape | None) -> Elements:
     return replace(elements.vague(), written=elements.written | {shape})
 
 
-def _zero(op: Op, dtype: np.dtype) -> Value:
-    return op.constant(b"" if dtype == STRING else 0, dtype)
-
-
 def _numbers(value: Value | None) -> list[int | str] | None:
     sizes = None if value is None else sizes_of(value)
     return None if sizes is None else sizes.reshape(-1).tolist()
@@ -266,5 +273,5 @@ def _placed(op: Op, length: Value, indices: Value, rows: Value, write_once: bool
     if write_once:
         firsts = op.ScatterElements(sources, indices, counted, reduction="min")
         sources = guarded(op, sources, op.Equal(firsts, sources), Fault.WRITTEN_TWICE)
-    zeros = op.Expand(_zero(op, dtype_of(rows)), vector(op, 1, op.Shape(rows, start=1)))
+    zeros = op.Expand(zero(dtype_of(rows)), vector(op, 1, op.Shape(rows, start=1)))
     return op.Gather(op.Concat(rows, zeros, axis=0), sources)

@@ -1,17 +1,15 @@
 """Cross-entropy, which scoring models keep at inference, and decoding of CTC outputs and beams."""
 
-import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.inference import TypeAndShape
 from graphkiln.ir.values import assume_rank, dtype_of
-from graphkiln.ops.hosting import mapped
+from graphkiln.ops.hosting import INDEX, mapped
 from graphkiln.ops.operands import positions, size_along, unwrapped
 from graphkiln.ops.registry import Op, lowers
 
-_INT64 = np.dtype(np.int64)
-_SPARSE_LABELS: list[TypeAndShape] = [(_INT64, (None, 2)), (_INT64, (None,)), (_INT64, (2,))]
+_SPARSE_LABELS: list[TypeAndShape] = [(INDEX, (None, 2)), (INDEX, (None,)), (INDEX, (2,))]
 
 
 @lowers("SoftmaxCrossEntropyWithLogits")

@@ -14,7 +14,7 @@ from graphkiln.ir.sizes import broadcast, sizes_of
 from graphkiln.ir.values import Dim, constant_of, dtype_of, inverse, made_by, operands, rank_of, shape_of, static_shape
 from graphkiln.signature import STRING
 
-INT32, INT64 = TfType("int32"), TfType("int64")
+INT32, INT64, FLOAT, UINT8 = map(TfType, ("int32", "int64", "float", "uint8"))
 
 Size = int | Value
 """A number, or an int64 vector that holds it at run time."""
@@ -105,8 +105,12 @@ def positions(op: Builder, count: Value) -> Value:
     return op.Range(0, scalar(op, op.cast(count, np.int64)), 1)
 
 
+def zero(dtype: np.dtype) -> np.ndarray:
+    return np.array(b"" if dtype == STRING else 0, dtype)
+
+
 def zero_of(x: Value) -> np.ndarray:
-    return np.array(b"" if dtype_of(x) == STRING else 0, dtype_of(x))
+    return zero(dtype_of(x))
 
 
 def left_aligned(op: Builder, x: Value, other: Value) -> Value:

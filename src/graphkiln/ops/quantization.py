@@ -12,13 +12,12 @@ from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import dtype_of
 from graphkiln.ops.fake_quantization import along, levels_per_unit
-from graphkiln.ops.operands import scalar
+from graphkiln.ops.operands import FLOAT, scalar
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.rounding import round_half_away
 
 Mode = Literal["MIN_COMBINED", "MIN_FIRST", "SCALED"]
 
-_FLOAT = TfType("float")
 _LARGEST_FLOAT_IN_INT32 = 2**31 - 128
 _ONE = 2**16  # in the fixed point of requantising
 
@@ -127,7 +126,7 @@ def dequantize(
     mode: Mode = "MIN_COMBINED",
     narrow_range: bool = False,
     axis: int = -1,
-    dtype: TfType = _FLOAT,
+    dtype: TfType = FLOAT,
 ) -> Value:
     first, last = ends(dtype_of(x))
     low, high, levels = along(op, low, x, axis), along(op, high, x, axis), op.cast(x, np.float32)

@@ -8,18 +8,18 @@ from onnx_ir import Value
 from graphkiln.errors import UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import dtype_of, shape_of
-from graphkiln.ops.hosting import INT64, hosted, inner, shape_in, sparse_types, stacked
+from graphkiln.ops.hosting import hosted, inner, shape_in, sparse_types, stacked
+from graphkiln.ops.operands import INT64, part
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.ops.sparse import count_in_rows
 from graphkiln.signature import STRING
 
 _PARTITIONS = {"FIRST_DIM_SIZE", "ROW_SPLITS", "VALUE_ROWIDS"}
-_LAST = np.iinfo(np.int64).max
 
 
 def lengths_between(op: Op, splits: Value) -> Value:
     splits = op.cast(splits, np.int64)
-    return op.Sub(op.Slice(splits, [1], [_LAST], [0]), op.Slice(splits, [0], [-1], [0]))
+    return op.Sub(part(op, splits, 1), part(op, splits, 0, -1))
 
 
 @lowers("RaggedTensorToTensor")

@@ -6,8 +6,8 @@ from onnx_ir import Value
 from graphkiln.errors import UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import assume_rank, dtype_of, shape_of
-from graphkiln.ops.hosting import FLOAT, Dims, hosted, mapped, shape_in, stacked
-from graphkiln.ops.operands import INT64, int64_vector, known_int, sizes_in
+from graphkiln.ops.hosting import Dims, hosted, mapped, shape_in, stacked
+from graphkiln.ops.operands import FLOAT, INT64, int64_vector, known_int, sizes_in
 from graphkiln.ops.registry import Op, lowers
 
 _PHILOX, _AUTOMATIC = 1, 3

@@ -19,8 +19,6 @@ _REDUCTIONS = {
     "Min": "ReduceMin",
     "Sum": "ReduceSum",
 }
-
-
 _LONGEST_CHAIN = 8
 
 
@@ -38,7 +36,9 @@ def product(op: Op, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
     """ONNX Runtime multiplies integers as doubles, which is exact enough for sizes alone."""
     result = _reduce(op, "ReduceProd", x, axes, keep_dims)
     sizes = sizes_in(x)
-    if is_float(x) or constant_of(result) is not None or (holds_only_sizes(x) and len(sizes or ()) != 1):
+    if is_float(x) or constant_of(result) is not None:
+        return result
+    if holds_only_sizes(x) and len(sizes or ()) != 1:  # a lone size is picked out below, and so stays known
         return result
     if sizes and len(sizes) <= _LONGEST_CHAIN and static_shape(result) in ((), (1,)):
         factors = (op.Gather(x, np.int64(place)) for place in range(len(sizes)))

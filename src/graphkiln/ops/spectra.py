@@ -1,16 +1,14 @@
 """Fourier transforms and the audio front end."""
 
-import numpy as np
 from onnx_ir import Value
 
 from graphkiln.errors import ModelError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import Dim, assume_rank, shape_of
-from graphkiln.ops.complex_numbers import COMPLEX64, FLOAT
+from graphkiln.ops.complex_numbers import COMPLEX64
 from graphkiln.ops.extents import stated_sizes
+from graphkiln.ops.operands import FLOAT
 from graphkiln.ops.registry import Op, lowers
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 @lowers(*(kind + rank for kind in ("FFT", "IFFT", "RFFT", "IRFFT") for rank in ("", "2D", "3D")))
@@ -36,7 +34,7 @@ def spectrogram(op: Op, audio: Value, *, window_size: int, stride: int, magnitud
     length = 1 << (window_size - 1).bit_length()
     frames = max((samples - window_size) // stride + 1, 0) if isinstance(samples, int) else None
     attrs = {"window": window_size, "stride": stride, "length": length, "squared": int(magnitude_squared)}
-    return op.host("AudioSpectrogram", [audio], [(_FLOAT32, (channels, frames, length // 2 + 1))], **attrs)[0]
+    return op.host("AudioSpectrogram", [audio], [(FLOAT.numpy, (channels, frames, length // 2 + 1))], **attrs)[0]
 
 
 @lowers("Mfcc")
@@ -58,5 +56,5 @@ def mfcc(
     )
     if not (0 <= low < high and 1 <= count <= bands):
         raise ModelError(f"{bands} bands from {low:g} to {high:g} Hz cannot give {count} coefficients")
-    result = _FLOAT32, (*assume_rank(power, 3)[:2], count)
+    result = FLOAT.numpy, (*assume_rank(power, 3)[:2], count)
     return op.host("Mfcc", [power, sample_rate], [result], low=low, high=high, bands=bands, count=count)[0]

@@ -1,6 +1,7 @@
 """String ops, regular expressions, hashes and Unicode."""
 
 import codecs
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,20 +11,8 @@ from onnx_ir import Value
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir.values import constant_of, dtype_of, fresh_name, shape_of
-from graphkiln.ops.hosting import (
-    FLOAT,
-    INDEX,
-    INT32,
-    INT64,
-    Dims,
-    hosted,
-    inner,
-    mapped,
-    size_at,
-    sparse_types,
-    stacked,
-    text,
-)
+from graphkiln.ops.hosting import INDEX, Dims, hosted, inner, mapped, size_at, sparse_types, stacked, text
+from graphkiln.ops.operands import FLOAT, INT32, INT64, broadcast_shape
 from graphkiln.ops.registry import Op, lowers
 from graphkiln.signature import STRING
 
@@ -74,13 +63,8 @@ def to_number(op: Op, x: Value, *, out_type: TfType = FLOAT) -> Value:
 
 
 def _broadcast_shape(values: Sequence[Value]) -> Dims:
-    shapes = {shape for shape in map(shape_of, values) if shape != ()} or {()}
-    if len(shapes) == 1 or None in shapes:
-        return None if None in shapes else shapes.pop()
-    rank = max(len(shape or ()) for shape in shapes)
-    padded = ((1,) * (rank - len(shape or ())) + (shape or ()) for shape in shapes)
-    columns = [set(sizes) - {1} or {1} for sizes in zip(*padded, strict=True)]
-    return tuple(next((size for size in sizes if isinstance(size, int) or len(sizes) == 1), None) for sizes in columns)
+    shapes: list[Any] = list(map(shape_of, values))
+    return functools.reduce(broadcast_shape, shapes)
 
 
 @lowers("StringJoin")

@@ -13,11 +13,10 @@ from graphkiln.ops.checks import ensure_shape
 from graphkiln.ops.gathering import Policy
 from graphkiln.ops.guards import reshaped_exactly
 from graphkiln.ops.handles import load, store
-from graphkiln.ops.hosting import INT32
-from graphkiln.ops.operands import unwrapped, vector
+from graphkiln.ops.operands import INT32, unwrapped, vector, zero
 from graphkiln.ops.registry import LOWERINGS, Op, lowers
 from graphkiln.ops.scattering import as_rows, scatter_rows
-from graphkiln.signature import STRING, Shape
+from graphkiln.signature import Shape
 from graphkiln.tfgraph.resources import ND_SCATTERS, SCATTERS
 
 _COMBINERS = {"Add": "add", "Max": "max", "Min": "min", "Mul": "mul", "Sub": "add", "Update": "none"}
@@ -35,8 +34,8 @@ def variable(
     debug_name: str = "",
     allowed_devices: tuple[str, ...] = (),
 ) -> Value:
-    zero = np.array(b"" if dtype.numpy == STRING else 0, dtype.numpy)
-    return handles.new_handle(op, op.constant(np.broadcast_to(zero, [size or 0 for size in shape or ()])), is_set=False)
+    blank = np.broadcast_to(zero(dtype.numpy), [size or 0 for size in shape or ()])
+    return handles.new_handle(op, op.constant(blank), is_set=False)
 
 
 @lowers("DestroyTemporaryVariable")

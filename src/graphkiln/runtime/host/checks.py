@@ -4,7 +4,7 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir.effects import ASSERT
-from graphkiln.runtime.host.runner import runs
+from graphkiln.ir.host import runs
 
 _LONGEST_TEXT = 500
 

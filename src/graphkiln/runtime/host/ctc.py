@@ -10,6 +10,7 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir.host import computes
+from graphkiln.runtime.host.arrays import as_sparse
 
 _NEVER = -math.inf
 
@@ -62,9 +63,7 @@ def _merged(labels: Iterable[int], merge: int) -> list[int]:
 
 
 def _sparse(paths: Sequence[list[int]]) -> tuple[np.ndarray, ...]:
-    indices = [(row, column) for row, path in enumerate(paths) for column in range(len(path))]
-    shape = [len(paths), max(map(len, paths), default=0)]
-    return np.array(indices, np.int64).reshape(-1, 2), np.array([*itertools.chain(*paths)], np.int64), np.array(shape)
+    return as_sparse(list(map(len, paths)), np.array([*itertools.chain(*paths)], np.int64))
 
 
 @dataclass(eq=False, slots=True)

@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from graphkiln.errors import InputError, ModelError
 from graphkiln.formats.schemas import tensorflow as pb
 from graphkiln.ir.effects import IN_TENSORFLOW, STATEFUL_IN_TENSORFLOW
+from graphkiln.ir.host import runs
 from graphkiln.ops.fallback import input_types, reason_in, tensorflow, traced, vetted
-from graphkiln.runtime.host.runner import runs
 
 
 @dataclass(frozen=True, eq=False)

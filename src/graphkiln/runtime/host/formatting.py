@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import items
-from graphkiln.runtime.host.runner import computes
 
 _ESCAPES = {b"\n": rb"\n", b"\r": rb"\r", b"\t": rb"\t", b'"': rb"\"", b"'": rb"\'", b"\\": rb"\\"}
 _NEEDS_ESCAPE = re.compile(rb"""[\x00-\x1f\x7f"'\\]""")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import as_sparse, check_rank, check_size, each, items, places, scalar, strings
-from graphkiln.runtime.host.runner import computes
 from graphkiln.signature import STRING
 
 _MULTIPLIER = 0xC6A4A7935BD1E995  # MurmurHash64A's

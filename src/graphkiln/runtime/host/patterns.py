@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import runs
 from graphkiln.runtime.host.arrays import each, quoted, scalar
-from graphkiln.runtime.host.runner import runs
 
 _WHOLE_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes, runs
 from graphkiln.runtime.host.arrays import check_size, filled, items, lengths_of, places, scalar, splits_of
-from graphkiln.runtime.host.runner import computes, runs
 from graphkiln.signature import STRING
 
 Arrays = tuple[np.ndarray, ...]

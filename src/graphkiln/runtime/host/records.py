@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from graphkiln.errors import InputError, ModelError
 from graphkiln.formats.schemas import tensorflow as pb
 from graphkiln.formats.tensors import decode_tensor, encode_tensor
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import MAX_ELEMENTS, check_size, each, items, quoted, scalar
 from graphkiln.runtime.host.numbers import parser
-from graphkiln.runtime.host.runner import computes
 from graphkiln.signature import type_name
 
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_+/", b"+/!!")  # the last two are refused

@@ -7,11 +7,9 @@ import numpy as np
 from onnx_ir import Graph, Node
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
-from graphkiln.ir.host import HOST_OPS, call, computes, runs
+from graphkiln.ir.host import HOST_OPS, call
 from graphkiln.ir.values import attributes, constant_of, dtype_of, operands, origin
 from graphkiln.runtime.wiring import Wiring
-
-__all__ = ["HOST_OPS", "HostRunner", "computes", "runs"]
 
 
 class HostRunner:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import check_size, filled, items, scalar
-from graphkiln.runtime.host.runner import computes
 
 Arrays = tuple[np.ndarray, ...]
 

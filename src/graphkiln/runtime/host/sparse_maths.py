@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import check_rank, check_size, filled, items, places, scalar, zero
-from graphkiln.runtime.host.runner import computes
-from graphkiln.runtime.host.sparse import Arrays, check_order, check_sparse, flattened
+from graphkiln.runtime.host.sparse import Arrays, check_order, check_sparse, flattened, order_of
 
 _SET_OPERATIONS = {"a-b": operator.sub, "b-a": lambda a, b: b - a, "intersection": operator.and_, "union": operator.or_}
 
@@ -104,7 +104,7 @@ def reduce(
 def softmax(indices: np.ndarray, values: np.ndarray, shape: np.ndarray) -> np.ndarray:
     """TensorFlow gives the results in row-major order, whatever the order of `indices`."""
     check_sparse(indices, values, shape)
-    order = np.lexsort(indices.T[::-1])
+    order = order_of(indices)
     (rows, which), values = _groups(indices[order, :-1]), values[order]
     with np.errstate(all="ignore"):
         powers = np.exp(values - _reduced("maximum", values, which, len(rows))[which])

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from graphkiln.ir.effects import READ_STATE, WRITE_STATE
-from graphkiln.runtime.host.runner import runs
+from graphkiln.ir.host import runs
 
 # What the call in hand started from, and what it leaves. Outside a `State.call`, each run starts afresh.
 _CALL: ContextVar[tuple[Mapping[int, np.ndarray], dict[int, np.ndarray]] | None] = ContextVar("call", default=None)

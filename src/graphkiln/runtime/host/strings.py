@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import (
     as_sparse,
     check_rank,
@@ -20,7 +21,6 @@ from graphkiln.runtime.host.arrays import (
     splits_of,
     strings,
 )
-from graphkiln.runtime.host.runner import computes
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)

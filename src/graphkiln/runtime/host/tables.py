@@ -12,9 +12,9 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.formats.schemas import tensorflow as pb
 from graphkiln.formats.tensors import decode_tensor, encode_tensor
+from graphkiln.ir.host import computes, runs
 from graphkiln.runtime.host.arrays import items, quoted
 from graphkiln.runtime.host.numbers import parser
-from graphkiln.runtime.host.runner import computes, runs
 from graphkiln.signature import type_name
 
 _LINE_NUMBER = -1  # as a column; any other negative one is the whole line

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import check_rank, each, items, lengths_of, quoted, splits_of, strings
-from graphkiln.runtime.host.runner import computes
 
 _LAST_CONTROL = 0x1F
 _LONGEST_CHARACTER = 4  # bytes

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import check_rank, filled, scalar, zero
-from graphkiln.runtime.host.runner import computes
 
 _FORMAT = struct.Struct("<HHIIHH")
 _PCM = 1

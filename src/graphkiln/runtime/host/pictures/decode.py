@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import items, quoted, scalar
 from graphkiln.runtime.host.pictures import bmp, gif, jpeg, png, webp
-from graphkiln.runtime.host.runner import computes
 
 _FIRST_BYTES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n\x1a\n": "PNG", b"GIF8": "GIF", b"BM": "BMP", b"RIFF": "WebP"}
 

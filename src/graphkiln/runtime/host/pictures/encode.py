@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import check_rank, strings
 from graphkiln.runtime.host.pictures.limits import check_pixels
-from graphkiln.runtime.host.runner import computes
 
 
 @computes("EncodePng")
