@@ -25,7 +25,7 @@ NOT_RUN = {
     r"micromamba|examples/training/": "it trains the example models again, one of them in Python 3.7",
     r"run_onnx": "it needs ONNX Runtime's C++ package; tests/export/test_cpp.py runs it where that is",
     r"--op-library": "it needs a user's own library of ops",
-    r"^@(lowers|rule)\(": "it is an excerpt of the source",
+    r"^@(lowers|rule|block)\(": "it is an excerpt of the source",
 }
 """These are checked as far as they can be without running them."""
 TESTED_ELSEWHERE = {"deployment.md"}
