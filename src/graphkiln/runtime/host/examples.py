@@ -22,6 +22,7 @@ from graphkiln.runtime.host.arrays import as_sparse, filled, items, places, spli
 from graphkiln.signature import STRING
 
 _DTYPES = {"bytes_list": STRING, "float_list": np.dtype(np.float32), "int64_list": np.dtype(np.int64)}
+_FEW_VALUES = 32  # Protobuf's own way to an array is slower to start.
 
 Arrays = Sequence[np.ndarray]
 
@@ -45,8 +46,8 @@ class _Wanted:
     def fault(self, number: int, what: str) -> InputError:
         return InputError(f"the feature {self.key!r} of example {number} {what}")
 
-    def gathered(self, features: Sequence[bytes], owners: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """How many values each of the `features` has, and all of them. `owners` are the numbers of their examples."""
+    def gathered(self, features: Sequence[bytes], owners: Sequence[int]) -> tuple[list[int], np.ndarray]:
+        """The row splits of the `features`, and all their values. `owners` are the numbers of their examples."""
         column, dtype, ends = _message("Column")(), _DTYPES[self.kind], [0]
         merge, values = column.MergeFromString, getattr(column, self.kind).value
         values.append(b"" if dtype == STRING else 0)  # a list that was never written may not see what is merged
@@ -59,8 +60,9 @@ class _Wanted:
             raise self.fault(owners[len(ends) - 1], "is damaged") from None
         if len(column.ListFields()) > 1:
             self._refuse_other_kinds(features, owners)
-        splits = np.array(ends, np.int64)
-        return splits[1:] - splits[:-1], strings(values[:]) if dtype == STRING else np.array(values, dtype)
+        if dtype == STRING:
+            return ends, strings(values[:])
+        return ends, np.array(values[:] if len(values) < _FEW_VALUES else values, dtype)
 
     def _refuse_other_kinds(self, features: Sequence[bytes], owners: Sequence[int]) -> None:
         for number, feature in zip(owners, features, strict=True):
@@ -106,12 +108,28 @@ def _without_batch(wanted: _Wanted, arrays: Arrays) -> Arrays:
 
 def _of_context(wanted: _Wanted, contexts: Sequence[Any], defaults: Iterator[np.ndarray]) -> Arrays:
     features = [context.get(wanted.key, b"") for context in contexts]
-    lengths, values = wanted.gathered(features, range(len(features)))
+    splits, values = wanted.gathered(features, range(len(features)))
+    if wanted.form == "sparse" and features and splits == list(range(len(splits))):  # as for most features
+        indices, shape = _one_in_each_row(len(features))
+        return indices, values, shape
+    lengths = _lengths(splits)
     if wanted.form != "dense":
         return as_sparse(lengths, values) if wanted.form == "sparse" else (values, splits_of(lengths))
     if None in wanted.shape:
         return [_padded(wanted, lengths, values, next(defaults))]
     return [_fixed(wanted, features, lengths, values, next(defaults))]
+
+
+@functools.lru_cache(16)
+def _one_in_each_row(count: int) -> tuple[np.ndarray, np.ndarray]:
+    indices, _, shape = as_sparse(ones := np.ones(count, np.int64), ones)
+    indices.flags.writeable = shape.flags.writeable = False
+    return indices, shape
+
+
+def _lengths(splits: Sequence[int]) -> np.ndarray:
+    array = np.array(splits, np.int64)
+    return array[1:] - array[:-1]
 
 
 def _fixed(
@@ -155,7 +173,8 @@ def _of_steps(wanted: _Wanted, examples: Sequence[Any]) -> Arrays:
         sequences.append([] if found is None else found.feature[:])
     steps = np.array([len(sequence) for sequence in sequences], np.int64)
     owners = np.stack(places(steps), 1)
-    lengths, values = wanted.gathered(list(itertools.chain.from_iterable(sequences)), owners[:, 0].tolist())
+    splits, values = wanted.gathered(list(itertools.chain.from_iterable(sequences)), owners[:, 0].tolist())
+    lengths = _lengths(splits)
     if wanted.form == "ragged":
         return values, splits_of(steps), splits_of(lengths)
     if wanted.form == "sparse":
