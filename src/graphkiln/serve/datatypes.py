@@ -54,7 +54,7 @@ def _unpack_strings(name: str, data: memoryview, count: int) -> np.ndarray:
     text, length_at, end = bytes(data), _STRING_LENGTH.unpack_from, 0
     with suppress(struct.error):  # The bytes have run out.
         for _ in range(count):
-            start = end + 4
+            start = end + _STRING_LENGTH.size
             end = start + length_at(text, end)[0]
             strings.append(text[start:end])
     if len(strings) != count or end != len(data):

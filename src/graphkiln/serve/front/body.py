@@ -74,8 +74,13 @@ class Receiver:
         return body[:filled]
 
 
+def is_count(text: str) -> bool:
+    """Whether it is digits alone, and fits 64 bits. `int` would also take signs, spaces and other scripts' digits."""
+    return text.isascii() and text.isdigit() and len(text) < 19
+
+
 def _json_length(text: str | None) -> int | None:
-    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
+    if text is not None and not is_count(text):
         raise InputError(f"{JSON_LENGTH} is {text!r}, but must be a number of bytes.")
     return None if text is None else int(text)
 

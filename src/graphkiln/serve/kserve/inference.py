@@ -10,6 +10,7 @@ from graphkiln.serve.core.catalog import Servable
 from graphkiln.serve.core.interface import choose_outputs
 from graphkiln.serve.datatypes import DTYPES, pack
 from graphkiln.serve.errors import DeadlineError, UnavailableError
+from graphkiln.serve.front.body import is_count
 from graphkiln.serve.front.frontend import Frontend
 from graphkiln.serve.front.json_data import member
 from graphkiln.serve.front.statistics import Trace
@@ -31,7 +32,7 @@ class Answer(NamedTuple):
 
 
 def version_number(text: str) -> int | None:
-    if text and not (text.isascii() and text.isdigit() and len(text) < 19):
+    if text and not is_count(text):
         raise InputError(f"The model version is {text!r}, but must be a number.")
     return int(text) if text else None
 
@@ -95,7 +96,5 @@ def _read_extras(frontend: Frontend, name: str, parameters: Parameters) -> tuple
 
 
 def _scheduling(parameters: Parameters) -> tuple[int, float]:
-    if "priority" not in parameters and "timeout" not in parameters:
-        return 0, 0
     priority = member(parameters, "priority", int, "the request's parameters", 0)
     return priority, min(member(parameters, "timeout", int, "the request's parameters", 0), 2**63) / 1e6
