@@ -19,6 +19,7 @@ from graphkiln.runtime.backend import preparing
 from graphkiln.runtime.buckets import buckets_between
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.pictures.reading import blank_file
 from graphkiln.runtime.rows import takes_any_batch
 from graphkiln.signature import STRING, ShapeRange, TensorSpec, shape_text
 from graphkiln.verify import Report
@@ -124,9 +125,10 @@ class Engine:
 
     def prepare(self, ranges: Mapping[str, ShapeRange] | None = None) -> None:
         """Compile and warm up for these shapes now, so that no call waits. By default, for `self.ranges`."""
+        string = blank_file() if any(segment.sampling for segment in self.executor.plan.segments) else b""
         for shapes in self._shapes_to_prepare(self.ranges if ranges is None else ranges):
             blank = {
-                name: np.full(shapes[name], b"" if spec.dtype == STRING else 0, spec.dtype)
+                name: np.full(shapes[name], np.array(string if spec.dtype == STRING else 0, spec.dtype))
                 for name, spec in self.inputs.items()
             }
             arrays = self._signature.arrange(blank)

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 from onnx_ir import Graph, Node
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.pictures.tracing import Sampling
+    from graphkiln.runtime.pool import Pool
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 """Runs one segment, from any thread. It leaves its inputs alone, and the caller owns its outputs."""
@@ -31,3 +35,11 @@ class Accelerator(Protocol):
         """Why `node` cannot run here, as a clause that a user can read."""
 
     def runner(self, graph: Graph) -> Runner: ...
+
+
+@runtime_checkable
+class TakesPictures(Protocol):
+    """An accelerator whose runners take `Pictures` in the place of a batch."""
+
+    def accept_pictures(self, sampling: "Sampling") -> "Pool":
+        """Get ready for those of this kind. Returns the memory to decode them into."""

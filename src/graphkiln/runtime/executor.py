@@ -11,12 +11,14 @@ from graphkiln.ir import groups
 from graphkiln.ir.effects import WRITE_STATE, has_effect, only_checks
 from graphkiln.ir.replay import cut, needed_for
 from graphkiln.ir.values import operands
-from graphkiln.runtime.backend import Accelerator, Runner
+from graphkiln.runtime.backend import Accelerator, Runner, TakesPictures
 from graphkiln.runtime.cpu import CpuRunner
 from graphkiln.runtime.cpu.weights import lay_out
 from graphkiln.runtime.host import HostRunner
 from graphkiln.runtime.host.checks import CheckError
 from graphkiln.runtime.host.state import State
+from graphkiln.runtime.pictures.batching import is_single
+from graphkiln.runtime.pictures.reading import PictureReader
 from graphkiln.runtime.placement import CPU, PYTHON
 from graphkiln.runtime.plan import Plan, Segment, make_plan
 from graphkiln.runtime.steps import step_runner
@@ -40,7 +42,7 @@ class Executor:
         # The caller owns each output, so none may be an input, a constant or another output.
         self._copied = [at for at, value in enumerate(results) if value.producer() is None or value in results[:at]]
         self._is_one_segment = steps == [(list(self.plan.graph.inputs), results)]
-        self._checks = _Checks(self.plan)
+        self._checks = _Checks(graph)
         self.state = State() if any(node.op_type == WRITE_STATE for node in graph) else None
         """Calls change it only within `state.call()`, so trials and warm-ups leave no mark."""
 
@@ -70,6 +72,11 @@ class Executor:
             is_round, plans = self._is_round or "work" in segment.bodies, segment.bodies.items()
             bodies = {name: Executor(plan.graph, self.accelerator, plan, is_round=is_round) for name, plan in plans}
             return step_runner(segment, bodies)
+        if sampling := segment.sampling:
+            assert isinstance(self.accelerator, TakesPictures)
+            taps, plain = (Executor(graph, None, is_round=True) for graph in (sampling.taps, sampling.plain))
+            pool = self.accelerator.accept_pictures(sampling)
+            return PictureReader(sampling, taps.run_segments, plain, pool, is_single=is_single(segment.nodes[0]))
         if segment.where == CPU:
             is_light = self._is_round and not any(node.op_type in groups.HEAVY for node in segment.graph.all_nodes())
             return CpuRunner(segment.graph, threads=1 if is_light else 0)
@@ -85,9 +92,9 @@ class _Checks:
     The check's message is the better one. So after a failure, the checks are run with no more than they need.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._graph = plan.graph
-        self._nodes = _repeatable_checks(plan.graph)
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._nodes = _repeatable_checks(graph)
         self._executor = functools.lru_cache(maxsize=2)(self._executor_of_first)
 
     def raise_first_failure(self, arrays: Sequence[np.ndarray]) -> None:

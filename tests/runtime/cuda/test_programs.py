@@ -138,7 +138,6 @@ def test_a_saved_engine_needs_no_compiler_and_no_tuner(tmp_path, monkeypatch):
     engine = graphkiln.build(MODEL, device="cuda", precision="fp16", shapes={"picture": "1..8x8x8"})
     engine.save(tmp_path / "model.engine")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
-    monkeypatch.setattr(gpu, "_FUNCTIONS", {})
     monkeypatch.setattr(gpu, "compile_all", None)
     monkeypatch.setattr(Tuner, "seconds", None)
     loaded = graphkiln.load(tmp_path / "model.engine", device="cuda")

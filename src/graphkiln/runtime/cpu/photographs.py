@@ -37,13 +37,18 @@ def resize_by_lines(op: Builder, node: Node) -> Value | None:
     return x
 
 
-def _blended(x: Value, axis: Axis, grid: str) -> Value:
+def blend(axis: Axis, grid: str) -> tuple[Value, Value, Value]:
+    """For each new line of a bilinear resize: the old ones on either side of it, and the share of the second."""
     op, scale = axis.op, axis.scale(grid == "align_corners")
     if grid == "half_pixel":
         at = op.Sub(op.Mul(op.Add(axis.pixels(), 0.5), scale), 0.5)
     else:
         at = op.Mul(axis.pixels(), scale)
     inside = op.Clip(at, 0, op.cast(op.Sub(axis.old, 1), np.float32))  # as floats, for which Clip is sound
-    lines = (op.Gather(x, op.cast(end(inside), np.int64), axis=1) for end in (op.Floor, op.Ceil))
-    first, second = (op.cast(each, np.float32) for each in lines)
-    return op.Add(first, op.Mul(op.Sub(second, first), op.Unsqueeze(op.Sub(at, op.Floor(at)), [1, 2])))
+    return op.cast(op.Floor(inside), np.int64), op.cast(op.Ceil(inside), np.int64), op.Sub(at, op.Floor(at))
+
+
+def _blended(x: Value, axis: Axis, grid: str) -> Value:
+    op, (*ends, shares) = axis.op, blend(axis, grid)
+    first, second = (op.cast(op.Gather(x, end, axis=1), np.float32) for end in ends)
+    return op.Add(first, op.Mul(op.Sub(second, first), op.Unsqueeze(shares, [1, 2])))

@@ -9,11 +9,14 @@ from onnx_ir import Graph, Node
 
 from graphkiln.runtime.backend import Runner
 from graphkiln.runtime.cuda.device.interface import Device
-from graphkiln.runtime.cuda.profile import KernelTime, kernel_time
+from graphkiln.runtime.cuda.profile import KernelTime, kernel_time, sampling_time
 from graphkiln.runtime.cuda.runner import CudaRunner
 from graphkiln.runtime.cuda.store import Store
 from graphkiln.runtime.cuda.support import objection
 from graphkiln.runtime.cuda.workshop import Workshop
+from graphkiln.runtime.pictures.reading import Pictures
+from graphkiln.runtime.pictures.tracing import Sampling
+from graphkiln.runtime.pool import Pool
 
 _CARD = "card"
 
@@ -34,6 +37,10 @@ class CudaBackend:
     def runner(self, graph: Graph) -> CudaRunner:
         self._runners.add(runner := CudaRunner(graph, self.workshop))
         return runner
+
+    def accept_pictures(self, sampling: Sampling) -> Pool:
+        self._store.mark_in_use(kernel.digest for kernel in self.workshop.memory.sampler(sampling).kernels)
+        return Pool(self.device.pinned)
 
     def prepare(self, batch: int) -> None:
         """The segments that need no real input to know their shapes."""
@@ -70,7 +77,14 @@ class CudaBackend:
         for group, tactic in zip(fused.groups, tuner.choose(fused), strict=True):
             [seconds] = tuner.seconds_alone(group, [tactic])
             kernels.append(kernel_time(group, tactic.name, seconds, self.device.target))
-        return tuner.seconds(program.replay) * 1000, kernels
+        total = tuner.seconds(program.replay)
+        for index, pictures in enumerate(arrays):
+            if isinstance(pictures, Pictures):
+                up, replay = program.sampler(index, pictures)
+                self.device.run([up], [], (up[0], pictures.block[:1]))
+                total += (seconds := tuner.seconds(replay))
+                kernels.insert(0, sampling_time(pictures, seconds, self.device.target))
+        return total * 1000, kernels
 
 
 def _open_device(store: Store, precision: str, interpreted: bool, own_kernels: bool) -> Device:

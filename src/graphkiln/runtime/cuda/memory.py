@@ -1,4 +1,4 @@
-"""The device memory that an engine's programs share: its weights, and one arena."""
+"""The memory that an engine's programs share: its weights, one arena, and what their copies pass through."""
 
 import hashlib
 import threading
@@ -9,8 +9,12 @@ import numpy as np
 import torch
 
 from graphkiln.runtime.cuda.device.interface import Device
-from graphkiln.runtime.cuda.kernels.tactic import COUNTERS, Tactic
+from graphkiln.runtime.cuda.kernels.tactic import COUNTERS, Tactic, power_of_two
+from graphkiln.runtime.cuda.sampler import Sampler
 from graphkiln.runtime.cuda.views import Buffer, View
+from graphkiln.runtime.pictures.reading import Pictures
+from graphkiln.runtime.pictures.tracing import Sampling
+from graphkiln.runtime.pool import Pool
 
 
 class Memory:
@@ -19,6 +23,9 @@ class Memory:
         self._arena = device.allocate(0)
         self._blocks: weakref.WeakValueDictionary[bytes, torch.Tensor] = weakref.WeakValueDictionary()
         self._digests: dict[Hashable, bytes] = {}
+        self.staging = Pool(device.pinned)
+        self._samplers: dict[Sampling, Sampler] = {}
+        self._pixels: dict[int, torch.Tensor] = {}
 
     def arena(self, nbytes: int) -> torch.Tensor:
         """When it must grow, the programs that have the smaller one keep it."""
@@ -26,6 +33,18 @@ class Memory:
             if len(self._arena) < nbytes:
                 self._arena = self._device.allocate(nbytes)
             return self._arena
+
+    def sampler(self, sampling: Sampling) -> Sampler:
+        if sampling not in self._samplers:
+            self._samplers[sampling] = Sampler(sampling, self._device)
+        return self._samplers[sampling]
+
+    def block_for(self, pictures: Pictures, index: int) -> torch.Tensor:
+        """For the input with that `index`. It grows as the arena does."""
+        with self._lock:
+            if index not in self._pixels or len(self._pixels[index]) < len(pictures.block):
+                self._pixels[index] = self._device.allocate(power_of_two(len(pictures.block)))
+            return self._pixels[index]
 
     def counters(self, groups: int) -> torch.Tensor:
         return self._device.upload(np.zeros(groups * COUNTERS.nbytes, np.uint8))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from graphkiln.runtime.cuda.fusion import Group, Kind
 from graphkiln.runtime.cuda.kernels.products import problem_of
 from graphkiln.runtime.cuda.kernels.tactic import Target
+from graphkiln.runtime.pictures.reading import Pictures
 
 _LAUNCH_SECONDS = 1.5e-6  # for a kernel that does nothing, after another in a graph
 # For one multiprocessor in one cycle.
@@ -24,6 +25,16 @@ class KernelTime:
     floor_ms: float
     limit: str
     """What sets the floor: "arithmetic", "memory" or "launch"."""
+
+
+def sampling_time(pictures: Pictures, seconds: float, target: Target) -> KernelTime:
+    written = 4 * math.prod(pictures.shape)
+    floors = {
+        "launch": _LAUNCH_SECONDS,
+        "memory": (written + min(written, len(pictures.block))) / target.bytes_per_second,
+    }
+    limit = max(floors, key=floors.__getitem__)
+    return KernelTime(pictures.sampling.name, "crop and resize", "sampler", seconds * 1000, floors[limit] * 1000, limit)
 
 
 def kernel_time(group: Group, tactic: str, seconds: float, target: Target) -> KernelTime:

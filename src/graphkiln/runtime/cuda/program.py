@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+import torch
 
 from graphkiln.errors import InputError
-from graphkiln.runtime.cuda.device.interface import Device
+from graphkiln.runtime.cuda.device.interface import Copy, Device, Placed, Replay, rounded_up
 from graphkiln.runtime.cuda.fusion import Fused
 from graphkiln.runtime.cuda.kernels.checks import checks_of
 from graphkiln.runtime.cuda.kernels.tactic import FAULTS, Tactic
 from graphkiln.runtime.cuda.memory import Memory
 from graphkiln.runtime.cuda.schedule import Schedule
+from graphkiln.runtime.pictures.reading import Pictures
 
 _LEAST_SHARE = 1 << 20  # bytes that are worth waking a thread for
 _COPYING_THREADS = 4
@@ -21,35 +23,62 @@ _COPIERS = ThreadPoolExecutor(_COPYING_THREADS - 1, "graphkiln-copy")
 class Program:
     def __init__(self, fused: Fused, tactics: Sequence[Tactic], device: Device, memory: Memory) -> None:
         schedule = Schedule(fused, [tactic.scratch for tactic in tactics])
-        self._device, self._arena = device, memory.arena(schedule.nbytes)
-        self._up, self._down, self._checks = schedule.up, schedule.down, checks_of(fused.groups)
-        self._inputs, self._outputs = (
-            [(view.shape, view.dtype, schedule.offsets[view.buffer]) for view in side]
-            for side in (fused.inputs, fused.outputs)
-        )
+        self._device, self._memory, self._arena = device, memory, memory.arena(schedule.nbytes)
+        self._address, self._down, self._checks = self._arena.data_ptr(), schedule.down, checks_of(fused.groups)
+        self._inputs = [Placed(view, self._arena, schedule.offsets[view.buffer]) for view in fused.inputs]
+        self._outputs = [(view.shape, view.dtype, schedule.offsets[view.buffer]) for view in fused.outputs]
         self._faults = (len(self._checks),), np.dtype(np.int64), schedule.offsets[FAULTS]
+        self._samplers: dict[int, tuple[torch.Tensor, Replay]] = {}
         steps = schedule.steps(tactics, self._arena, memory.counters(len(tactics)), memory.constants(tactics))
         self.replay = device.record(steps)
 
     def __call__(self, arrays: Sequence[np.ndarray], rows: int | None = None) -> list[np.ndarray]:
         """With `rows`, the batch is that many, and is padded to the program's."""
-        with self._device.staging(self._down.stop) as staging:
-            for array, (shape, dtype, offset) in zip(arrays, self._inputs, strict=True):
-                place = np.ndarray(shape, dtype, staging, offset)
-                if array.shape == shape:
-                    _copy(place, array)
-                else:
-                    _copy(place[:rows], array)
-                    if self._checks:  # padding must not fail where the real rows pass
-                        place[rows:] = array[0]
-            faults = np.ndarray(*self._faults[:2], staging, self._faults[2])
-            faults.fill(0)
-            self._device.run(self.replay, self._arena, staging, self._up, self._down)
-            if self._checks and faults.any():
+        staging = self._memory.staging.take(self._down.stop)
+        try:
+            copies, replays = self._staged(arrays, staging)
+            self._device.run(copies, replays, (self._address + self._down.start, staging[self._down]))
+            if self._checks and (faults := self._faults_in(staging)).any():
                 first = faults.nonzero()[0][0]
                 raise InputError(self._checks[first].message(faults[first]))
             results = (np.ndarray(shape, dtype, staging, offset) for shape, dtype, offset in self._outputs)
             return [_copy(np.empty_like(each), each) for each in (r if rows is None else r[:rows] for r in results)]
+        finally:
+            self._memory.staging.give_back(staging)
+
+    def sampler(self, index: int, pictures: Pictures) -> tuple[Copy, Replay]:
+        """What fills that input. It is recorded again only for more bytes than any call has had."""
+        found = self._samplers.get(index)
+        if found is None or len(found[0]) < len(pictures.block):
+            block = self._memory.block_for(pictures, index)
+            replay = self._memory.sampler(pictures.sampling).record(block, self._inputs[index])
+            self._samplers[index] = found = block, replay
+        return (found[0].data_ptr(), pictures.block), found[1]
+
+    def _staged(self, arrays: Sequence[np.ndarray], staging: np.ndarray) -> tuple[list[Copy], list[Replay]]:
+        """The staging memory has the layout of the arena's start, so neighbours go up in one copy."""
+        copies, replays, start = list[Copy](), list[Replay](), 0
+        for index, (array, placed) in enumerate(zip(arrays, self._inputs, strict=True)):
+            if isinstance(array, Pictures):
+                copy, replay = self.sampler(index, array)
+                copies += [copy, (self._address + start, staging[start : placed.start])]
+                replays.append(replay)
+                start = placed.start + rounded_up(placed.view.buffer.nbytes)
+                continue
+            place = np.ndarray(placed.view.shape, placed.view.dtype, staging, placed.start)
+            if array.shape == place.shape:
+                _copy(place, array)
+            else:
+                _copy(place[: len(array)], array)
+                if self._checks:  # padding must not fail where the real rows pass
+                    place[len(array) :] = array[0]
+        if self._checks:
+            self._faults_in(staging).fill(0)
+        copies.append((self._address + start, staging[start : self._faults[2] + 8 * len(self._checks)]))
+        return [copy for copy in copies if copy[1].size], [*replays, self.replay]
+
+    def _faults_in(self, staging: np.ndarray) -> np.ndarray:
+        return np.ndarray(*self._faults[:2], staging, self._faults[2])
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ class CudaRunner:
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         slot, rows = self._route(arrays)
         program = slot.program if slot.is_final else self._improved(slot)
-        return program(arrays, rows) if program else self._on_cpu(arrays)
+        return program(arrays, rows) if program else self._on_cpu(list(map(np.asarray, arrays)))
 
     def program_for(self, arrays: Sequence[np.ndarray]) -> tuple[Program | None, Sequence[Known]]:
         """The tuned program, and the shapes that it is for."""

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 class Workshop:
     def __init__(self, device: Device, store: Store) -> None:
-        self._device, self._memory = device, Memory(device)
-        self.tuner = Tuner(device, self._memory, store)
+        self._device, self.memory = device, Memory(device)
+        self.tuner = Tuner(device, self.memory, store)
         self.is_in_service = False
         self._jobs: dict[Hashable, Callable[[], None]] = {}
         self._lock = threading.Lock()
@@ -47,7 +47,7 @@ class Workshop:
         fused = self.fused(graph, known)
         tuned = self.tuner.recall(fused) if hurry else self.tuner.choose(fused)
         tactics = tuned or [plain_tactic(group, self._device.target) for group in fused.groups]
-        return Program(fused, tactics, self._device, self._memory), tuned is not None
+        return Program(fused, tactics, self._device, self.memory), tuned is not None
 
     def later(self, key: Hashable, job: Callable[[], None]) -> None:
         """A job that finds the queue full is dropped. Its shape's next call offers it again."""

@@ -2,9 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,9 @@ from graphkiln.errors import DeviceError
 from graphkiln.runtime.cuda.device.compiler import Binary, Kernel, compile_all
 from graphkiln.runtime.cuda.device.driver import OUT_OF_MEMORY, checked
 from graphkiln.runtime.cuda.device.graphs import Function, Graph, Library
-from graphkiln.runtime.cuda.device.interface import Replay, Step, rounded_up
+from graphkiln.runtime.cuda.device.interface import Copy, Replay, Step, rounded_up
 from graphkiln.runtime.cuda.kernels.tactic import Target
 from graphkiln.runtime.cuda.store import Store
-
-_FUNCTIONS: dict[Kernel, Function] = {}
-"""Loaded once for the process, so that a new version of a model adds none."""
-
-
-@dataclass
-class _Staging:
-    memory: np.ndarray
-    done: Any
 
 
 class Gpu:
@@ -56,8 +45,8 @@ class Gpu:
         self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._library = Library(self.target)
         self._queueing = threading.Lock()
-        self._idle: list[_Staging] = []
-        self._events: dict[int, Any] = {}
+        self._functions: dict[Kernel, Function] = {}
+        self._events = list[Any]()  # those that no call is waiting for
         self._clock = [checked(cu.cuEventCreate(0)) for _ in range(2)]
 
     def allocate(self, nbytes: int) -> torch.Tensor:
@@ -75,7 +64,7 @@ class Gpu:
 
     def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
         self._enter()
-        wanted, failures = [kernel for kernel in dict.fromkeys(kernels) if kernel not in _FUNCTIONS], {}
+        wanted, failures = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions], {}
         saved = {kernel: self._store.get(kernel.digest) for kernel in wanted}
         binaries: dict[Kernel, Binary | str] = {k: Binary.from_bytes(each) for k, each in saved.items() if each}
         if missing := [kernel for kernel in wanted if kernel not in binaries]:
@@ -89,13 +78,13 @@ class Gpu:
             if binary.shared_memory > self.target.shared_memory:
                 failures[kernel] = "it needs more shared memory than the GPU has"
             else:
-                _FUNCTIONS[kernel] = _function(kernel, binary)
+                self._functions[kernel] = _function(self._index, kernel.name, binary)
         return failures
 
     def record(self, steps: Sequence[Step]) -> Replay:
         self._enter()
         try:
-            return Graph(steps, _FUNCTIONS, self._library, self._stream)
+            return Graph(steps, self._functions, self._library, self._stream)
         except torch.OutOfMemoryError:
             raise DeviceError(OUT_OF_MEMORY) from None
 
@@ -111,46 +100,46 @@ class Gpu:
             checked(cu.cuEventSynchronize(end))
             return checked(cu.cuEventElapsedTime(start, end)) / 1000 / repeats
 
-    @contextmanager
-    def staging(self, nbytes: int) -> Iterator[np.ndarray]:
-        """Pinned, so that copies run at the bus's speed. There is one for each call in flight."""
+    def pinned(self, nbytes: int) -> np.ndarray:
         self._enter()
         try:
-            staging = self._idle.pop()
-        except IndexError:
-            staging = _Staging(
-                np.empty(0, np.uint8), checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            )
-        try:
-            if staging.memory.nbytes < nbytes:
-                staging.memory = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
-            self._events[id(staging.memory)] = staging.done
-            yield staging.memory
-        finally:
-            self._events.pop(id(staging.memory), None)
-            self._idle.append(staging)
+            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
+        except RuntimeError as error:
+            raise DeviceError(f"The host cannot pin {nbytes:,} bytes for the GPU. Use a smaller batch.") from error
 
-    def run(self, replay: Replay, block: torch.Tensor, staging: np.ndarray, up: slice, down: slice) -> None:
-        device, host, stream, done = block.data_ptr(), staging.ctypes.data, self._stream, self._events[id(staging)]
+    def run(self, up: Iterable[Copy], replays: Iterable[Replay], down: Copy) -> None:
+        self._enter()
+        try:
+            done = self._events.pop()
+        except IndexError:
+            done = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        stream, (source, results) = self._stream, down
         with self._queueing:
-            checked(cu.cuMemcpyHtoDAsync(device + up.start, host + up.start, up.stop - up.start, stream))
-            replay()
-            checked(cu.cuMemcpyDtoHAsync(host + down.start, device + down.start, down.stop - down.start, stream))
+            for address, memory in up:
+                checked(cu.cuMemcpyHtoDAsync(address, memory.ctypes.data, memory.nbytes, stream))
+            for replay in replays:
+                replay()
+            checked(cu.cuMemcpyDtoHAsync(results.ctypes.data, source, results.nbytes, stream))
             checked(cu.cuEventRecord(done, stream))
         checked(cu.cuEventSynchronize(done))
+        self._events.append(done)
 
     def _enter(self) -> None:
         """The driver keeps a context for each thread, and any thread may call."""
         checked(cu.cuCtxSetCurrent(self._context))
 
 
-def _function(kernel: Kernel, binary: Binary) -> Function:
-    """A multiprocessor drains before it splits its cache another way, so small launches all ask for the same split."""
+@functools.cache
+def _function(gpu: int, name: str, binary: Binary) -> Function:
+    """Engines share a function only if they have the same binary, so a new version of a model adds none.
+
+    A multiprocessor drains before it splits its cache another way, so small launches all ask for the same split.
+    """
     attribute = cu.CUfunction_attribute
 
     @functools.cache
     def handle(is_small: bool) -> Any:
-        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), kernel.name.encode()))
+        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), name.encode()))
         settings = {
             attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: binary.shared_memory,
             attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: 100 if is_small else -1,

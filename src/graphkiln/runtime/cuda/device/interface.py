@@ -1,7 +1,6 @@
 """What the back end asks of a device."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +14,8 @@ from graphkiln.runtime.cuda.views import View, channels_last
 
 Replay = Callable[[], None]
 """Queues recorded work."""
+Copy = tuple[int, np.ndarray]
+"""An address on the device, and contiguous memory on the host."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,11 @@ class Device(Protocol):
     def seconds(self, replay: Replay, repeats: int) -> float:
         """The device's time for one replay."""
 
-    def staging(self, nbytes: int) -> AbstractContextManager[np.ndarray]:
-        """Host memory for one call's inputs and outputs."""
+    def pinned(self, nbytes: int) -> np.ndarray:
+        """Host memory that is copied at the bus's speed."""
 
-    def run(self, replay: Replay, block: torch.Tensor, staging: np.ndarray, up: slice, down: slice) -> None:
-        """Copy the bytes `up` to the same place in `block`, replay, copy the bytes `down` back, and wait."""
+    def run(self, up: Iterable[Copy], replays: Iterable[Replay], down: Copy) -> None:
+        """Do these in order, with no other call's work between them, and wait."""
 
 
 def rounded_up(nbytes: int) -> int:

@@ -4,12 +4,12 @@ It is hostile on purpose. Fresh memory holds NaNs, and steps run in the least li
 allow, so a missing dependency or an overlap in the arena gives a wrong answer.
 """
 
+import ctypes
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from graphkiln.runtime.cuda.device.compiler import Kernel
-from graphkiln.runtime.cuda.device.interface import Placed, Replay, Step, rounded_up
+from graphkiln.runtime.cuda.device.interface import Copy, Placed, Replay, Step, rounded_up
 from graphkiln.runtime.cuda.kernels.tactic import LibraryCall, Target
 
 os.environ["TRITON_INTERPRET"] = "1"  # read as the language is imported
@@ -76,15 +76,16 @@ class Interpreter:
             replay()
             return time.perf_counter() - start
 
-    @contextmanager
-    def staging(self, nbytes: int) -> Iterator[np.ndarray]:
-        yield self.allocate(nbytes).numpy()
+    def pinned(self, nbytes: int) -> np.ndarray:
+        return self.allocate(nbytes).numpy()
 
-    def run(self, replay: Replay, block: torch.Tensor, staging: np.ndarray, up: slice, down: slice) -> None:
+    def run(self, up: Iterable[Copy], replays: Iterable[Replay], down: Copy) -> None:
         with _LOCK:
-            block.numpy()[up] = staging[up]
-            replay()
-            staging[down] = block.numpy()[down]
+            for address, memory in up:
+                ctypes.memmove(address, memory.ctypes.data, memory.nbytes)
+            for replay in replays:
+                replay()
+            ctypes.memmove(down[1].ctypes.data, down[0], down[1].nbytes)
 
     def _call(self, step: Step) -> None:
         if isinstance(step.call, LibraryCall):

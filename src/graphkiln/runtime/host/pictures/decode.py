@@ -11,7 +11,7 @@ from graphkiln.ir.host import computes
 from graphkiln.runtime.host.arrays import items, quoted, scalar
 from graphkiln.runtime.host.pictures import bmp, gif, jpeg, png, webp
 
-_FIRST_BYTES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n\x1a\n": "PNG", b"GIF8": "GIF", b"BM": "BMP", b"RIFF": "WebP"}
+_FIRST_BYTES = {jpeg.FIRST_BYTES: "JPEG", b"\x89PNG\r\n\x1a\n": "PNG", b"GIF8": "GIF", b"BM": "BMP", b"RIFF": "WebP"}
 
 
 @computes("DecodeImage")

@@ -8,6 +8,8 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.runtime.host.pictures.limits import check_pixels
 
+FIRST_BYTES = b"\xff\xd8\xff"
+
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # those that have a length
 _COMPONENTS = {"Gray": 1, "CMYK": 4, "YCCK": 4}
@@ -21,17 +23,37 @@ def shape(data: bytes) -> tuple[int, int, int]:
     return height, width, _COMPONENTS.get(colors, 3)
 
 
+def size_if_ordinary(data: bytes) -> tuple[int, int] | None:
+    """The height and the width of a JPEG whose header is sound, and that is not in inks."""
+    import simplejpeg
+
+    try:
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, LookupError):
+        return None
+    return None if _COMPONENTS.get(colors) == 4 else (height, width)
+
+
 def decode(
-    data: bytes, channels: int, *, ratio: int = 1, fancy: bool = True, accurate: bool = False, recover: bool = False
+    data: bytes,
+    channels: int,
+    *,
+    ratio: int = 1,
+    fancy: bool = True,
+    accurate: bool = False,
+    recover: bool = False,
+    size: tuple[int, int, int] | None = None,
+    into: np.ndarray | None = None,
 ) -> np.ndarray:
+    """A caller that has read the `size` can give the memory to decode `into`."""
     import simplejpeg
 
     if channels not in (0, 1, 3):
         raise InputError(f"a JPEG cannot be decoded to {channels} channels")
-    height, width, components = shape(data)
+    height, width, components = size or shape(data)
     check_pixels(height, width)
     colors = "GRAY" if (channels or components) == 1 else "CMYK" if components == 4 else "RGB"
-    options = {"fastdct": not accurate, "fastupsample": not fancy, **_scaling(height, width, ratio)}
+    options = {"fastdct": not accurate, "fastupsample": not fancy, "buffer": into, **_scaling(height, width, ratio)}
     try:
         pixels = simplejpeg.decode_jpeg(data, colors, **options)
     except ValueError:
