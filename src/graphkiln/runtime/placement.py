@@ -12,6 +12,7 @@ from graphkiln.ir.effects import ASSERT, IN_TENSORFLOW, READ_STATE, STATEFUL_IN_
 from graphkiln.ir.values import HOST, constant_of, dtype_of, operands, optional_operand, shape_of
 from graphkiln.runtime import rounds
 from graphkiln.runtime.backend import Accelerator
+from graphkiln.runtime.suppression import suppressions_in
 from graphkiln.signature import STRING
 
 CPU = "cpu"
@@ -108,10 +109,15 @@ class _Surveyor:
         self._folded = feeding_geometry(found.graph)  # the accelerator works these out as it builds kernels
 
     def run(self) -> Survey:
+        placements, suppressions = self._found.placements, suppressions_in(self._found.graph)
         for node in self._found.graph:
-            self._found.placements[node] = self._place(node)
+            if node in placements:
+                continue
+            placements[node] = self._place(node)
             if self._accelerator is not None:
                 self._follow_shapes(node, self._accelerator)
+            if node in suppressions and placements[node].where != CPU:  # it takes them as one op, of fixed shapes
+                placements |= dict.fromkeys(suppressions[node].nodes, placements[node])
         return self._found
 
     def _place(self, node: Node) -> Placement:

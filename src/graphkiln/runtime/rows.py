@@ -24,6 +24,7 @@ from graphkiln.ir.values import (
     static_shape,
 )
 from graphkiln.runtime.placement import geometry_operands
+from graphkiln.runtime.suppression import suppressions_in
 from graphkiln.signature import Shape
 
 _BATCHES = (5, 7)
@@ -46,8 +47,13 @@ def rows_stay_apart(graph: Graph, row_shapes: Sequence[Sequence[int] | None], ot
     """`row_shapes` has the shape of one row of each input, or None for an input that all rows share, as in `others`."""
     try:
         proof = _Proof([_typed_at(batch, graph, row_shapes, others) for batch in _BATCHES])
+        suppressions = suppressions_in(graph)
+        within = {node for each in suppressions.values() for node in each.nodes}
         for node in graph:
-            proof.check(node)
+            if node in suppressions:
+                proof.check_suppression(node)
+            elif node not in within:
+                proof.check(node)
         return all((rows := proof.rows(v)) and not rows.axis and rows.shape[0] == _BATCHES[0] for v in graph.outputs)
     except (_NotProvedError, ModelError):
         return False
@@ -104,6 +110,13 @@ class _Proof:
             return
         test = None if node.domain else _TESTS.get(node.op_type)
         if not (test and all(result and test(self, node, sources, result) for result in results)):
+            raise _NotProvedError
+
+    def check_suppression(self, node: Node) -> None:
+        """It lists the survivors of all pictures together, but gives each picture its own."""
+        boxes, scores, *limits = map(self.rows, operands(node))
+        is_by_picture = boxes and scores and not boxes.axis and not scores.axis and not any(limits)
+        if not is_by_picture or not all(map(self._ignores_batch, operands(node))):
             raise _NotProvedError
 
     def _ignores_batch(self, value: Value) -> bool:

@@ -3,14 +3,17 @@
 from onnx_ir import Node
 
 from graphkiln.ir import groups
-from graphkiln.ir.values import dtype_of, operands
+from graphkiln.ir.values import constant_of, dtype_of, operands
 from graphkiln.runtime.cuda.fusion.fuser import FUSED_OPS
 from graphkiln.runtime.cuda.kernels.tactic import Target
 from graphkiln.runtime.cuda.kernels.types import BFLOAT16, FLOAT8, is_floating
 from graphkiln.runtime.cuda.rules import EXPANDED_OPS
+from graphkiln.runtime.suppression import NMS, suppression_from
 
 _WHOLE = frozenset({"bool", "int8", "int16", "int32", "int64", "uint8"})
 _MULTIPLIED = frozenset({"bfloat16", "float16", "float32"})
+_MOST_SELECTED = 2048
+"""The kernels find a few dozen at a time, which is no way to sort."""
 
 
 def objection(node: Node, target: Target) -> str | None:
@@ -30,4 +33,22 @@ def objection(node: Node, target: Target) -> str | None:
         return "this GPU has no BF16; build the engine in fp16"
     if node.op_type == "Pow" and not is_floating(first):
         return "the GPU has no kernel for powers of integers"
+    if node.op_type == "TopK":
+        if (k := constant_of(node.inputs[1])) is None or k.item() > _MOST_SELECTED:
+            return f"the GPU finds the top k only for a constant k of up to {_MOST_SELECTED:,}"
+        return f"the GPU does not rank {first.name}" if first.itemsize > 4 else None
+    return _objection_to_suppression(node) if node.op_type == NMS else None
+
+
+def _objection_to_suppression(node: Node) -> str | None:
+    if (found := suppression_from(node)) is None:
+        return (
+            "the number of its results depends on the data; the GPU takes combined_non_max_suppression, and "
+            "pad_to_max_output_size=True, with constant sizes"
+        )
+    most, overlap, least = map(constant_of, node.inputs[2:])
+    if most is None or overlap is None or least is None or most <= 0 or not 0 <= overlap <= 1:
+        return "the GPU needs constants for its thresholds and for the most boxes of a class"
+    if found.total > _MOST_SELECTED:
+        return f"the GPU keeps at most {_MOST_SELECTED:,} boxes of a picture"
     return None

@@ -12,7 +12,8 @@ from graphkiln.ir.bodies import bodies
 from graphkiln.ir.faults import Fault
 from graphkiln.ir.replay import copy_as_typed, copy_with_bodies, cut
 from graphkiln.ir.values import attributes, constant_of, dtype_of, made_by, operands, origin, shape_of
-from graphkiln.runtime.tensorrt.suppression import combined_in
+from graphkiln.runtime.suppression import NMS, in_fixed_shapes, suppressions_in
+from graphkiln.runtime.tensorrt.suppression import pick_in_a_loop
 
 LARGEST_TOP_K = 3840
 MOST_CANDIDATES = 5000
@@ -27,34 +28,30 @@ _FAULTS = {fault.index for fault in Fault}
 
 def in_dialect(graph: Graph, capability: str | None = None) -> Graph:
     """On Turing cards, TensorRT-RTX has no float32 matrix product, but it has the convolution."""
-    suppressions = combined_in(graph)
 
     def visit(op: Builder, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
         if bodies(node):
             return copy_with_bodies(op, node, inputs, partial(in_dialect, capability=capability))
-        given = list(filter(None, inputs))
         results: Value | Sequence[Value] | None = None
-        if origin(node) in suppressions:
-            results = suppressions[origin(node)].replacement(op, node, given)
-        elif node.op_type == "MatMul" and capability == _TURING:
-            results = _as_convolution(op, *given)
+        if node.op_type == "MatMul" and capability == _TURING:
+            results = _as_convolution(op, *filter(None, inputs))
         elif node.op_type in _RULES:
             results = _RULES[node.op_type](op, node, *inputs)
         return [results] if isinstance(results, Value) else results or copy_as_typed(op, node, inputs)
 
-    return cut(graph, graph.inputs, graph.outputs, visit)
+    return cut(graph, graph.inputs, graph.outputs, in_fixed_shapes(graph, pick_in_a_loop, visit))
 
 
 def caveats(graph: Graph) -> list[str]:
     """Where a plan can differ from the model on data that verification did not see."""
-    rewritten = combined_in(graph)
-    nodes = [node for node in graph.all_nodes() if origin(node) not in rewritten]
+    rewritten = {node for each in suppressions_in(graph).values() for node in each.nodes}
+    nodes = [node for node in graph.all_nodes() if node not in rewritten]
     found = {
         "TensorRT does not refuse bad indices or shapes, so check the inputs of": [
             node for node in nodes if is_guard(node) or reads_unchecked(node)
         ],
         f"TensorRT considers only the {MOST_CANDIDATES:,} best boxes that pass the score threshold, in": [
-            node for node in nodes if node.op_type == "NonMaxSuppression"
+            node for node in nodes if node.op_type == NMS
         ],
         "TensorRT computes float64 as float32, in": [
             node for node in nodes if any(dtype_of(value) == np.float64 for value in node.outputs)

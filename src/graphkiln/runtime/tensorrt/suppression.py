@@ -1,73 +1,23 @@
-"""CombinedNonMaxSuppression in fixed shapes.
+"""Choose the survivors of non-maximum suppression, in ops that TensorRT takes.
 
 TensorRT's own layer looks at only the best 5,000 boxes, its sorts stop at 3,840, and TensorRT-RTX has no such layer.
-So a loop takes each picture's best remaining box once for each place in the result. That gives the list of survivors
-which `ops.suppression` goes on from, but with a fixed number of rows for each picture, and already in order.
+So a loop takes each picture's best remaining box once for each place in the result.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from onnx_ir import Graph, Node, Value
+from onnx_ir import Value
 
 from graphkiln.ir import Builder
 from graphkiln.ir.control import loop, loop_body
-from graphkiln.ir.values import constant_of, operands, origin
 
 _GONE = np.float32(-np.inf)
 
 
-@dataclass
-class Combined:
-    """Writes the nodes of one such op, in their order."""
-
-    total: int
-    lists: int
-    """How many of ONNX's pictures make a real one: 1, or the number of classes if each has boxes of its own."""
-    counts: Value | None = None
-
-    def replacement(self, op: Builder, node: Node, inputs: Sequence[Value]) -> list[Value] | None:
-        if node.op_type == "NonMaxSuppression":
-            return [self._survivors(op, *inputs)]
-        if node.op_type == "TopK":
-            return [inputs[0], _places(op, inputs[0], 0)]
-        if node.op_type == "ScatterElements" and self.counts:
-            return [self.counts]
-        if node.op_type == "CumSum":
-            return [op.Mul(_places(op, inputs[0], 0), self.total)]
-        return None
-
-    def _survivors(self, op: Builder, boxes: Value, scores: Value, most: Value, overlap: Value, least: Value) -> Value:
-        count = op.Shape(scores, start=2)
-        classes = op.Mul(op.Shape(scores, start=1, end=2), self.lists)
-        scores = op.reshape(scores, op.Concat([-1], classes, count, axis=0))
-        boxes = op.reshape(boxes, op.Concat([-1, self.lists], count, [4], axis=0))
-        picks = _picks(op, boxes, op.Where(op.Greater(scores, least), scores, _GONE), most, overlap, self.total)
-        self.counts = op.ReduceSum(op.cast(op.GreaterOrEqual(picks, 0), np.int64), [1], keepdims=0)
-        picks = op.Max(picks, 0)
-        kind = op.Div(picks, count)
-        own = op.Mod(kind, self.lists)
-        picture = op.Add(op.Mul(op.Unsqueeze(_places(op, picks, 0), [1]), self.lists), own)
-        columns = (picture, op.Sub(kind, own), op.Mod(picks, count))
-        return op.reshape(op.Concat(*(op.Unsqueeze(each, [2]) for each in columns), axis=2), [-1, 3])
-
-
-def combined_in(graph: Graph) -> dict[str, Combined]:
-    """By origin, each whose sizes are constants."""
-    found = {}
-    for name in {origin(node) for node in graph if node.op_type == "NonMaxSuppression"}:
-        nodes = {node.op_type: operands(node) for node in graph if origin(node) == name}
-        ranks = constant_of(nodes["Less"][0]) if "Less" in nodes else None
-        total = len(ranks) if ranks is not None else constant_of(nodes["Min"][1]) if "Min" in nodes else None
-        lists = constant_of(nodes["Div"][1]) if "Div" in nodes else 1
-        if "ScatterElements" in nodes and total and lists:
-            found[name] = Combined(int(total), int(lists))
-    return found
-
-
-def _picks(op: Builder, boxes: Value, scores: Value, most: Value, overlap: Value, total: int) -> Value:
-    """For each picture, the places of its `total` best survivors among its classes and boxes, and then -1."""
+def pick_in_a_loop(op: Builder, boxes: Value, scores: Value, limits: Sequence[Value], total: int) -> Value:
+    most, overlap, least = limits
+    scores = op.Where(op.Greater(scores, least), scores, _GONE)
     first, second = op.Slice(boxes, [0], [2], [3]), op.Slice(boxes, [2], [4], [3])
     boxes = op.Concat(op.Min(first, second), op.Max(first, second), axis=3)
     count, classes = op.Shape(scores, start=2), op.Unsqueeze(_places(op, scores, 1), [1])

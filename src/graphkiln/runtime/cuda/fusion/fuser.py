@@ -231,12 +231,27 @@ def _gather(places: Places, node: Node) -> None:
     )
 
 
+def _selection(places: Places, node: Node) -> None:
+    scores, shape = operands(node)[0], fixed_shape(operands(node)[0])
+    if places.view(scores).strides[-1] not in (0, 1):  # a row is read many times
+        dense = View.allocate(dtype_of(scores), shape)
+        places.put(scores, dense, places.store(scores, dense))
+    views = [places.view(value) for value in operands(node)]
+    index = places.start(Kind.SELECTION, Frame.of(shape, range(len(shape) - 1), [len(shape) - 1]))
+    group = places.groups[index]
+    group.nodes, group.indexed[node] = [node], views
+    for value in node.outputs:
+        places.put(value, view := View.allocate(dtype_of(value), fixed_shape(value)), index)
+        group.stores.append((value, view))
+
+
 _HANDLERS = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(op_groups.REDUCTIONS, _reduction),
     **dict.fromkeys(VIEW_OPS, _view),
     **dict.fromkeys((*op_groups.POOLS, "Pad"), _pool_or_pad),
     **dict.fromkeys(GATHERS, _gather),
+    **dict.fromkeys(("Best", "Survivors"), _selection),
     "Attention": _attention,
     "Concat": _concat,
     "Conv": _convolution,

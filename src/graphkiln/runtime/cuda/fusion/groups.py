@@ -18,6 +18,8 @@ class Kind(Enum):
     REDUCTION = auto()
     """Starts with a reduction that is too long for a tile, or whose axes are not the innermost."""
     ATTENTION = auto()
+    SELECTION = auto()
+    """Picks the best of each row, and does nothing else."""
 
 
 @dataclass(eq=False)

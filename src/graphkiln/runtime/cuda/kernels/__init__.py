@@ -10,6 +10,7 @@ from graphkiln.runtime.cuda.kernels.maps import map_tactics
 from graphkiln.runtime.cuda.kernels.plain import plain_tactic
 from graphkiln.runtime.cuda.kernels.products import product_tactics
 from graphkiln.runtime.cuda.kernels.reductions import reduction_tactics
+from graphkiln.runtime.cuda.kernels.selection import selection_tactics
 from graphkiln.runtime.cuda.kernels.tactic import Tactic, Target
 
 
@@ -19,5 +20,10 @@ def tactics_for(group: Group, target: Target) -> list[Tactic]:
         return [plain_tactic(group, target)]
     if group.kind == Kind.PRODUCT:
         return product_tactics(group, target) + library_tactics(group, target)
-    writers = {Kind.ATTENTION: attention_tactics, Kind.MAP: map_tactics, Kind.REDUCTION: reduction_tactics}
+    writers = {
+        Kind.ATTENTION: attention_tactics,
+        Kind.MAP: map_tactics,
+        Kind.REDUCTION: reduction_tactics,
+        Kind.SELECTION: selection_tactics,
+    }
     return writers[group.kind](group, target)

@@ -16,6 +16,7 @@ from graphkiln.ir.values import attributes, dtype_of
 from graphkiln.runtime.cuda.geometry import Window, fixed_shape, pads_before, picked_ranges, reduced_axes
 from graphkiln.runtime.cuda.kernels.arithmetic import DEFAULTS, neutral
 from graphkiln.runtime.cuda.kernels.attention import score_steps
+from graphkiln.runtime.cuda.kernels.plain_selection import best, survivors
 from graphkiln.runtime.cuda.kernels.types import is_floating
 
 Tensor = Any
@@ -48,6 +49,8 @@ def evaluate(context: Context, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     op_type = context.node.op_type
     if op_type in ("Slice", "Split"):
         return [_picked(inputs[0], picks) for picks in picked_ranges(context.node)]
+    if op_type == "Best":
+        return best(*inputs, **attributes(context.node))
     return [_SAME[op_type](*inputs) if op_type in _SAME else _OTHERS[op_type](context, *inputs)]
 
 
@@ -226,5 +229,6 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     "Pad": _pad,
     "QuantizeLinear": _quantize,
     "Selu": lambda context, x: context["gamma"] * functional.elu(x, context["alpha"]),
+    "Survivors": lambda context, *inputs: survivors(*inputs, **attributes(context.node)),
     "Transpose": lambda context, x: x.permute(context["perm"]),
 }

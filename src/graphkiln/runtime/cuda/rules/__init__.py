@@ -14,11 +14,18 @@ from graphkiln.rewrite import layout
 from graphkiln.rewrite.driver import apply_rules
 from graphkiln.runtime.cuda.geometry import fixed_shape
 from graphkiln.runtime.cuda.kernels.tactic import Target
-from graphkiln.runtime.cuda.rules import convolutions, eight_bits, movement, reductions, transformers
+from graphkiln.runtime.cuda.rules import convolutions, eight_bits, movement, reductions, selection, transformers
 from graphkiln.runtime.cuda.rules.siblings import merge_siblings
+from graphkiln.runtime.suppression import NMS, in_fixed_shapes
 
-_EXPANSIONS = (*convolutions.EXPANSIONS, *eight_bits.EXPANSIONS, *movement.EXPANSIONS, *reductions.EXPANSIONS)
-EXPANDED_OPS = frozenset(op_type for each in _EXPANSIONS for op_type in each.op_types) | {"Range"}
+_EXPANSIONS = (
+    *convolutions.EXPANSIONS,
+    *eight_bits.EXPANSIONS,
+    *movement.EXPANSIONS,
+    *reductions.EXPANSIONS,
+    *selection.EXPANSIONS,
+)
+EXPANDED_OPS = frozenset(op_type for each in _EXPANSIONS for op_type in each.op_types) | {NMS, "Range"}
 
 
 class EmptyTensorError(UnsupportedError):
@@ -26,7 +33,7 @@ class EmptyTensorError(UnsupportedError):
 
 
 def specialise(graph: Graph, known: Sequence[Known], target: Target) -> Graph:
-    graph = rebuild(graph, known, _fold_all_but_copies)
+    graph = _with_fixed_shapes(graph, known)
     apply_rules(graph, (*rewrite.RULES, *movement.RULES, *reductions.RULES), may_grow=True)
     if any(0 in fixed_shape(value) for node in graph for value in (*operands(node), *node.outputs)):
         raise EmptyTensorError
@@ -41,14 +48,19 @@ def specialise(graph: Graph, known: Sequence[Known], target: Target) -> Graph:
     return graph
 
 
-def _fold_all_but_copies(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
-    op.may_grow = node.op_type not in ("ConstantOfShape", "DequantizeLinear", "Expand")
-    try:
-        return copy_node(op, node, inputs)
-    except ModelError:
-        if any(0 in (shape_of(value) or ()) for value in inputs if value):  # ONNX's rules for these are too strict
-            raise EmptyTensorError from None
-        raise
+def _with_fixed_shapes(graph: Graph, known: Sequence[Known]) -> Graph:
+    write = in_fixed_shapes(graph, selection.pick_survivors, copy_node)
+
+    def fold_all_but_copies(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
+        op.may_grow = node.op_type not in ("ConstantOfShape", "DequantizeLinear", "Expand")
+        try:
+            return write(op, node, inputs)
+        except ModelError:
+            if any(0 in (shape_of(value) or ()) for value in inputs if value):  # ONNX's rules for these are too strict
+                raise EmptyTensorError from None
+            raise
+
+    return rebuild(graph, known, fold_all_but_copies)
 
 
 def _round_weights(graph: Graph) -> None:
