@@ -1,8 +1,9 @@
 """Run the heavy layers of a float32 graph in a 16-bit type.
 
-A tensor is narrowed only if a heavy layer makes it or will read it, or if it is a sum of two such tensors, as in a
-residual block. Other arithmetic stays float32: that costs nothing once a back end has fused it into a layer, and it
-keeps norm statistics, softmax, mask constants, box coordinates and ids from overflowing or being rounded.
+A tensor is narrowed only if a heavy layer makes it or will read it, if it is a sum of two such tensors, as in a
+residual block, or if it is a layer's activation that is only scaled on its way to the next. Other arithmetic stays
+float32: that costs nothing once a back end has fused it into a layer, and it keeps norm statistics, softmax, mask
+constants, box coordinates and ids from overflowing or being rounded.
 """
 
 from collections.abc import Collection, Sequence
@@ -31,9 +32,15 @@ def narrowed(graph: Graph, narrow: np.dtype, wide: Collection[str] = ()) -> Grap
 
     def is_kept_narrow(value: Value) -> bool:
         """Whether all its readers get it narrowed. If not, only the layers do."""
+        if _is_activated(value, heavy) and all(map(only_scales_for_layers, value.consumers())):
+            return True
         others = [use.node for use in value.uses() if use.node not in narrowing]
         suits_others = all(node.op_type == "Shape" or _is_residual(node, activations) for node in others)
         return _is_wide(value) and len(others) < len(value.uses()) and suits_others
+
+    def only_scales_for_layers(node: Node) -> bool:
+        """As the mean and the product of a squeeze-and-excite block do."""
+        return node.op_type == "Shape" or (node.op_type in ("Mul", "ReduceMean") and is_kept_narrow(node.outputs[0]))
 
     def visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
         floats = [new for old, new in zip(node.inputs, inputs, strict=True) if old and new and _is_wide(old)]
@@ -60,6 +67,13 @@ def _narrowing_nodes(graph: Graph, heavy: set[Node]) -> set[Node]:
             if readers and found.issuperset(readers):
                 found.add(node)
     return found
+
+
+def _is_activated(value: Value, heavy: set[Node]) -> bool:
+    """Whether it is a layer's result times a share of 0 to 1, and so fits whatever type that result does."""
+    node = made_by(value, "Gelu", "HardSwish", "Mish", "Mul")
+    factors = [each for each in operands(node) if not made_by(each, "HardSigmoid", "Sigmoid")] if node else []
+    return len(factors) == 1 and factors[0].producer() in heavy
 
 
 def _is_residual(node: Node, activations: set[Value]) -> bool:

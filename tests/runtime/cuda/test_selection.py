@@ -132,16 +132,16 @@ def test_suppression_that_is_not_padded_says_how_to_reach_the_gpu(tmp_path, devi
 
 def detector(folder):
     net = Net()
-    features = net.Relu(net.conv(net.input("image", None, 5, 5, 3), 3, 8))
-    boxes = net.Reshape(net.Sigmoid(net.conv(features, 8, 4)), [-1, 25, 1, 4])
-    scores = net.Reshape(net.Sigmoid(net.conv(features, 8, 3)), [-1, 25, 3])
+    features = net.Relu(net.conv(net.input("image", None, 3, 3, 3), 3, 8, size=1))
+    boxes = net.Reshape(net.Sigmoid(net.conv(features, 8, 4, size=1)), [-1, 9, 1, 4])
+    scores = net.Reshape(net.Sigmoid(net.conv(features, 8, 3, size=1)), [-1, 9, 3])
     node = net.CombinedNonMaxSuppression(boxes, scores, 4, 8, 0.3, 0.5)
     return net.save(folder / "model.pb", boxes=boxes, scores=scores, **{f"y{at}": f"{node}:{at}" for at in range(4)})
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_saved_detector_is_one_segment(tmp_path, device, precision):
-    images = {"image": np.random.default_rng(0).standard_normal((2, 5, 5, 3), np.float32)}
+    images = {"image": np.random.default_rng(0).standard_normal((2, 3, 3, 3), np.float32)}
     options = {"device": "cpu", "target": "cuda", "precision": precision, "samples": [images], "force": True}
     graphkiln.build(**detector(tmp_path), **options).save(tmp_path / "model.engine")
     engine = graphkiln.load(tmp_path / "model.engine", device=device)

@@ -34,6 +34,10 @@ def reduced_axes(node: Node) -> set[int]:
     return {axis % len(shape) for axis in axes or () if shape[axis] > 1}
 
 
+def is_depthwise(node: Node) -> bool:
+    return node.op_type == "Conv" and attributes(node).get("group", 1) > 1 and fixed_shape(operands(node)[1])[1] == 1
+
+
 def pads_before(node: Node) -> list[int]:
     """For each axis of a Pad."""
     rank = len(fixed_shape(node.outputs[0]))

@@ -12,7 +12,7 @@ from graphkiln.ir.values import attributes, constant_of, dtype_of, is_float, mad
 from graphkiln.runtime.cuda.fusion.frames import Frame
 from graphkiln.runtime.cuda.fusion.groups import Group, Kind
 from graphkiln.runtime.cuda.fusion.placing import NO_GROUP, VIEW_OPS, Places, viewed
-from graphkiln.runtime.cuda.geometry import fixed_shape, picked_ranges, reduced_axes
+from graphkiln.runtime.cuda.geometry import fixed_shape, is_depthwise, picked_ranges, reduced_axes
 from graphkiln.runtime.cuda.views import View, channels_last
 
 DOMAIN = "graphkiln.cuda"
@@ -187,10 +187,9 @@ def _convolution(places: Places, node: Node) -> None:
         places.view_in(_before_cast(places, each), order, lambda view: view.shape[1] < 8 or view.strides[1] == 1)
         for each in (x, *second)
     )
-    is_depthwise = attributes(node).get("group", 1) > 1 and fixed_shape(weights)[1] == 1
-    order = [*order[1:], 0] if is_depthwise else order
+    order = [*order[1:], 0] if is_depthwise(node) else order
     kernel = places.view_in(weights, order, lambda view: view.is_dense(order))
-    _start_indexed(places, node, Kind.MAP if is_depthwise else Kind.PRODUCT, frame, [picture, kernel, *others])
+    _start_indexed(places, node, Kind.MAP if is_depthwise(node) else Kind.PRODUCT, frame, [picture, kernel, *others])
 
 
 def _matmul(places: Places, node: Node) -> None:

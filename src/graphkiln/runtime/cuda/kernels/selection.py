@@ -24,6 +24,7 @@ from graphkiln.runtime.cuda.views import View, dense_strides
 
 MOST_LANES = 2048
 MOST_AT_A_TIME = 64
+_MOST_WARPS = 8
 _LONGEST_UNROLLED = 8  # steps through a row, whose loads are then in flight together
 
 _FLOAT, _INDEX = np.dtype(np.float32), np.dtype(np.int64)
@@ -188,7 +189,9 @@ class _Row:
         """)
 
     def launch(self, name: str) -> Launch:
-        return self._code.launch(name, (math.prod(self._scores.shape[:-1]), 1), warps=min(self._lanes // 32, 8))
+        return self._code.launch(
+            name, (math.prod(self._scores.shape[:-1]), 1), warps=min(self._lanes // 32, _MOST_WARPS)
+        )
 
     def _find_best_of_lanes(self, largest: bool, least: float | None) -> None:
         """The row is dealt out to lanes, and each keeps its two best that are not above the ceiling."""

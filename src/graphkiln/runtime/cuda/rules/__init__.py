@@ -12,7 +12,7 @@ from graphkiln.ir.replay import Known, copy_node, rebuild
 from graphkiln.ir.values import constant_of, new_constant, operands, shape_of
 from graphkiln.rewrite import layout
 from graphkiln.rewrite.driver import apply_rules
-from graphkiln.runtime.cuda.geometry import fixed_shape
+from graphkiln.runtime.cuda.geometry import fixed_shape, is_depthwise
 from graphkiln.runtime.cuda.kernels.tactic import Target
 from graphkiln.runtime.cuda.rules import convolutions, eight_bits, movement, reductions, selection, transformers
 from graphkiln.runtime.cuda.rules.siblings import merge_siblings
@@ -41,7 +41,7 @@ def specialise(graph: Graph, known: Sequence[Known], target: Target) -> Graph:
     apply_rules(graph, [convolutions.join_projections])
     apply_rules(graph, eight_bits.RULES)
     apply_rules(graph, (*_EXPANSIONS, *convolutions.RULES, *reductions.RULES, layout.merge_transposes), may_grow=True)
-    apply_rules(graph, [movement.activate_before_moving])
+    apply_rules(graph, [movement.activate_before_moving, movement.narrow_before_repeating])
     merge_siblings(graph)
     if target.tf32:
         _round_weights(graph)
@@ -64,9 +64,9 @@ def _with_fixed_shapes(graph: Graph, known: Sequence[Known]) -> Graph:
 
 
 def _round_weights(graph: Graph) -> None:
-    """To TF32, once, where a kernel would have to do it at every load."""
+    """To TF32, once, where a kernel would have to do it at every load. A depthwise one uses no tensor cores."""
     for node in graph:
-        if node.op_type in (*groups.HEAVY, "Attention", "JoinedConv"):
+        if node.op_type in (*groups.HEAVY, "Attention", "JoinedConv") and not is_depthwise(node):
             for index, array in enumerate(map(constant_of, node.inputs[:3])):
                 if array is not None and array.dtype == np.float32:
                     rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)

@@ -55,6 +55,22 @@ def activate_before_moving(op: Builder, node: Node) -> Value | None:
     return op.emit(move.op_type, [op.emit(node.op_type, [source], attributes(node))[0], *rest], attributes(move))[0]
 
 
+@rule("Cast")
+def narrow_before_repeating(op: Builder, node: Node) -> Value | None:
+    """As after a nearest resize. Its copies then take half the bytes, and may need no kernel to narrow them."""
+    x, moves = operands(node)[0], list[Node]()
+    while (move := made_by(x, "Expand", "Transpose", *groups.RESHAPES)) and only_use(x):
+        moves.append(move)
+        x = operands(move)[0]
+    is_narrower = dtype_of(node.outputs[0]).itemsize < dtype_of(x).itemsize
+    if not is_narrower or not x.producer() or all(move.op_type != "Expand" for move in moves):
+        return None
+    x = op.cast(x, dtype_of(node.outputs[0]))
+    for move in reversed(moves):
+        x = op.emit(move.op_type, [x, *move.inputs[1:]], attributes(move))[0]
+    return x
+
+
 @rule("ConstantOfShape")
 def fill(op: Builder, node: Node) -> Value:
     element = attributes(node)["value"].numpy().reshape(()) if "value" in node.attributes else np.float32(0)
