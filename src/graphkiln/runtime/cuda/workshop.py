@@ -9,6 +9,7 @@ from onnx_ir import Graph
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir.replay import Known
 from graphkiln.runtime.backend import is_preparing
+from graphkiln.runtime.cuda import background
 from graphkiln.runtime.cuda.device.interface import Device
 from graphkiln.runtime.cuda.fusion import Fused, fuse
 from graphkiln.runtime.cuda.kernels.checks import number_checks
@@ -55,18 +56,19 @@ class Workshop:
             if key not in self._jobs and len(self._jobs) < _LONGEST_QUEUE:
                 self._jobs[key] = job
                 if len(self._jobs) == 1:
-                    threading.Thread(target=self._work, name="graphkiln-tuner", daemon=True).start()
+                    background.start(self._work)
 
     def _work(self) -> None:
         while True:
+            background.leave_if_exiting()
             with self._lock:
                 key, job = next(iter(self._jobs.items()))
             try:
                 job()
-            except GraphkilnError as error:
-                log.warning("A new shape stays on PyTorch's kernels for now. %s", error)
-            except Exception:
-                log.exception("A new shape stays on PyTorch's kernels for now.")
+            except Exception as error:
+                background.leave_if_exiting()
+                is_known = isinstance(error, GraphkilnError)
+                log.warning("A new shape stays on PyTorch's kernels for now. %s", error, exc_info=not is_known)
             with self._lock:
                 del self._jobs[key]
                 if not self._jobs:

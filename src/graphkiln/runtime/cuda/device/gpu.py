@@ -10,6 +10,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from graphkiln.errors import DeviceError
+from graphkiln.runtime.cuda import background
 from graphkiln.runtime.cuda.device.compiler import Binary, Kernel, compile_all
 from graphkiln.runtime.cuda.device.driver import OUT_OF_MEMORY, checked
 from graphkiln.runtime.cuda.device.graphs import Function, Graph, Library
@@ -82,6 +83,7 @@ class Gpu:
         return failures
 
     def record(self, steps: Sequence[Step]) -> Replay:
+        background.leave_if_exiting()
         self._enter()
         try:
             return Graph(steps, self._functions, self._library, self._stream)
