@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+import graphkiln
 from graphkiln.engine.bench import measure
 from graphkiln.errors import InputError
+from graphkiln.runtime.cuda.device.compiler import Binary, compile_all
+from graphkiln.runtime.cuda.sampler import Sampler
 from graphkiln.runtime.cuda.workshop import Workshop
 from graphkiln.runtime.pictures import reading
 from tests.support.answers import assert_same
@@ -67,6 +70,13 @@ PREPARATIONS = {
     "standardised": lambda data: tf.image.per_image_standardization(tf.image.resize(decoded(data), [9, 8])),
     "planes": lambda data: tf.pad(tf.transpose(resnet(data), [2, 0, 1]), [[0, 1], [2, 0], [0, 0]]),
     "any format": lambda data: tf.image.resize(tf.io.decode_image(data, 3, expand_animations=False), [9, 8]),
+    "letterbox": lambda data: tf.image.resize_with_pad(decoded(data), 9, 8) / 255,
+    "crop or pad": lambda data: tf.image.resize_with_crop_or_pad(
+        tf.image.resize(picture := decoded(data), short_side(picture)), 14, 13
+    ),
+    "framed": lambda data: tf.image.resize(
+        tf.cast(tf.pad(decoded(data), [[9, 2], [0, 7], [0, 0]], constant_values=114), tf.float32) - MEANS, [9, 8]
+    ),
     "rounded": rounded_before_its_crop,
 }
 
@@ -104,7 +114,8 @@ def is_sampled(engine):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", PREPARATIONS)
-def test_a_map_becomes_one_batch(loaded, device, name, form):
+def test_a_map_becomes_one_batch(loaded, device, name, form, monkeypatch):
+    monkeypatch.setattr(reading.PictureReader, "_plainly", None)
     assert is_sampled(loaded(in_form(form, mapped(PREPARATIONS[name])), device + "-library" * (form == "v1")))
 
 
@@ -113,13 +124,14 @@ def test_a_single_file(loaded, device, name):
     assert is_sampled(loaded(lambda data: with_a_layer(PREPARATIONS[name](data)[None]), device, FILES[0, ...]))
 
 
-def test_every_kind_of_file_and_those_too_large_to_send_whole(loaded, device, monkeypatch):
+@pytest.mark.parametrize("name", ["resnet", "framed"])
+def test_every_kind_of_file_and_those_too_large_to_send_whole(loaded, device, name, monkeypatch):
     monkeypatch.setattr(reading, "_LARGEST_WHOLE", 6000)
     monkeypatch.setattr(reading.PictureReader, "_plainly", None)
     small, large, stray = photo(12, 13), photo(70, 90), FILES[0][:20] + b"\0\0" + FILES[0][20:]
     kinds = [("JPEG", None), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", None), ("PNG", "P"), ("GIF", None)]
     files = [saved(pixels, *kind) for pixels in (small, large) for kind in kinds]
-    assert is_sampled(loaded(mapped(resnet), device, np.array([*files, stray], object)))
+    assert is_sampled(loaded(mapped(PREPARATIONS[name]), device, np.array([*files, stray], object)))
 
 
 def test_a_new_size_of_picture_needs_no_new_program(loaded, device, monkeypatch):
@@ -177,6 +189,17 @@ def test_a_reshape_that_moves_pixels(loaded, device):
 )
 def test_other_work_on_a_picture_stays_in_the_loop(loaded, device, function):
     assert not any(segment.sampling for segment in loaded(function, f"{device}-library").executor.plan.segments)
+
+
+def test_a_saved_engine_is_prepared_without_a_file_and_its_kernel_compiles(loaded, device, tmp_path, monkeypatch):
+    loaded(mapped(resnet), "cpu").save(tmp_path / "model.engine")
+    engine = graphkiln.load(tmp_path / "model.engine", device=device)
+    engine.prepare()
+    monkeypatch.setattr(Workshop, "program", None)
+    monkeypatch.setattr(Sampler, "record", None)
+    assert is_sampled(engine) and run(engine, FILES[:1])[0].shape == (1, 9, 8, 3)
+    sampler = engine.accelerator.workshop.memory.sampler(engine.executor.plan.segments[0].sampling)
+    assert [type(each) for each in compile_all(sampler.kernels)] == [Binary]
 
 
 def test_bench_shows_the_decoding_and_the_resize(loaded, device):

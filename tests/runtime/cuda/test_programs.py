@@ -1,6 +1,8 @@
 """Programs in use: buckets, threads, bad data, new shapes, and saved engines."""
 
 import logging
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ from onnx_ir import DataType
 import graphkiln
 from graphkiln.engine.bench import measure
 from graphkiln.errors import DeviceError, InputError
+from graphkiln.ir.values import HOST
 from graphkiln.runtime.cuda import runner as runner_module
 from graphkiln.runtime.cuda.tuning import Tuner
 from graphkiln.runtime.devices import open_accelerator
@@ -19,6 +22,7 @@ from graphkiln.runtime.executor import Executor
 from tests.runtime.cuda.blocks import Net
 from tests.support.answers import assert_same
 from tests.support.paths import EXAMPLES
+from tests.support.pictures import photo, saved
 
 MODEL = EXAMPLES / "models" / "shapes_tf1"
 
@@ -99,6 +103,26 @@ def test_bad_data_is_refused_and_leaves_no_trace(device, kernels):
         assert_same(*ours([good]), *reference([good]))
 
 
+@pytest.mark.parametrize("kernels", ["", "-library"])
+def test_threads_each_get_their_own_picture_beside_another_input(device, kernels):
+    def tinted(net):
+        tint, file = net.given(1, 3), net.input(np.dtype(object), ())
+        options = {"formats": "JPEG PNG", "frames": "only", "channels": 3, "dtype": "uint8"}
+        [x] = net.emit("DecodeImage", [file], options, types=[(np.dtype(np.uint8), [None, None, 3])], domain=HOST)
+        x = net.Transpose(net.cast(net.Unsqueeze(x, [0]), np.float32), perm=[0, 3, 1, 2])
+        x = net.Resize(x, None, None, [1, 3, 19, 23], mode="linear", coordinate_transformation_mode="half_pixel")
+        return net.conv(net.Mul(x, net.reshape(tint, [1, 3, 1, 1])), 4, 1, 1, relu=False)
+
+    ours, reference = on_both(tinted, device + kernels)
+    assert ours.plan.segments[0].sampling
+    sizes = np.random.default_rng(0).integers(1, 300, (200 if device == "cuda" else 6, 2))
+    files = (saved(photo(*size), "JPEG" if size[0] % 3 else "PNG") for size in sizes)
+    calls = [[rows(1, seed)[0][:, :3], np.array(file, object)] for seed, file in enumerate(files)]
+    with ThreadPoolExecutor(8) as pool:
+        for call, answers in zip(calls, pool.map(ours, calls), strict=True):
+            assert_same(*answers, *reference(call))
+
+
 def test_an_empty_batch(device):
     ours, _ = on_both(perceptron, device)
     assert ours(rows(0))[0].shape == (0, 3)
@@ -113,6 +137,25 @@ def test_in_service_a_new_shape_is_tuned_in_the_background(device, tunings):
     ours.runners[0].program_for(rows(3))
     assert_same(*ours(rows(3)), *reference(rows(3)))
     assert [thread.name for thread in tunings] == ["graphkiln-tuner"]
+
+
+def test_work_in_the_background_does_not_hold_up_the_exit():
+    script = """if True:
+        import threading, time
+        from joblib.externals import loky
+        from graphkiln.runtime.cuda import background
+
+        def work():
+            results = background.mapped(loky.get_reusable_executor(1), time.sleep, [0, 200])
+            next(results)
+            started.set()
+            next(results, None)
+
+        started = threading.Event()
+        background.start(work)
+        started.wait()
+    """
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=100).returncode == 0
 
 
 def test_the_number_of_programs_is_bounded(device, tunings, monkeypatch):

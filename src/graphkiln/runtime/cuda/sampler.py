@@ -12,15 +12,17 @@ from graphkiln.runtime.cuda.device.interface import Device, Placed, Replay, Step
 from graphkiln.runtime.cuda.kernels.tactic import Call, Launch, LibraryCall, ceil_div
 from graphkiln.runtime.cuda.views import View
 from graphkiln.runtime.pictures.reading import taps_bytes
-from graphkiln.runtime.pictures.tracing import Sampling
+from graphkiln.runtime.pictures.tracing import OUTSIDE, Sampling
 
 _TILE = 1024
 
 # The blends are in TensorFlow's order, and are not contracted, so the results have its bits.
 _SOURCE = """
 @jit
-def level(levels, place, channel):
-    return tl.load(levels + tl.load(place).to(tl.int32) * {channels} + channel)
+def level(levels, channel, first, row, column):
+    inside = (row >= 0) & (column >= 0)
+    stored = tl.load(first + row + column, inside, 0).to(tl.int32)
+    return tl.load(levels + tl.where(inside, stored, {outside}) * {channels} + channel)
 
 @jit
 def sample_kernel(head, words, pixels, levels, result):
@@ -35,16 +37,16 @@ def sample_kernel(head, words, pixels, levels, result):
     line = tl.load(head + 2 + 2 * picture).to(tl.int32)
     taps = words + start // 4
     first = pixels + start + {taps_bytes} + channel
-    upper = first + tl.load(taps + y) * line
-    lower = first + tl.load(taps + {lines} + y) * line
+    upper = tl.load(taps + y) * line
+    lower = tl.load(taps + {lines} + y) * line
     left = tl.load(taps + x) * {channels}
     right = tl.load(taps + {lines} + x) * {channels}
     down = tl.load(taps + 2 * {lines} + y).to(tl.float32, bitcast=True)
     across = tl.load(taps + 2 * {lines} + x).to(tl.float32, bitcast=True)
-    top = level(levels, upper + left, channel)
-    top += (level(levels, upper + right, channel) - top) * across
-    bottom = level(levels, lower + left, channel)
-    bottom += (level(levels, lower + right, channel) - bottom) * across
+    top = level(levels, channel, first, upper, left)
+    top += (level(levels, channel, first, upper, right) - top) * across
+    bottom = level(levels, channel, first, lower, left)
+    bottom += (level(levels, channel, first, lower, right) - bottom) * across
     tl.store(result + row.to(tl.int64) * {size} + i, top + (bottom - top) * down, i < {size})
 """
 
@@ -76,7 +78,8 @@ class Sampler:
     def _kernel(self) -> Kernel:
         height, width, channels = shape = self._sampling.shape
         sizes = {"height": height, "width": width, "channels": channels, "size": math.prod(shape), "tile": _TILE}
-        source = _SOURCE.format(**sizes, tiles=self._tiles, lines=height + width, taps_bytes=taps_bytes(self._sampling))
+        sizes |= {"tiles": self._tiles, "lines": height + width, "taps_bytes": taps_bytes(self._sampling)}
+        source = _SOURCE.format(**sizes, outside=OUTSIDE)
         types, capability = ("*i64", "*i32", "*u8", "*fp32", "*fp32"), self._device.target.capability
         return Kernel("sample_kernel", source, types, (True,) * 5, 4, 1, capability, contracts=False)
 
@@ -92,12 +95,17 @@ class Sampler:
         picture = torch.minimum(steps(count), head[:1] - 1)[:, None]
         start, line = read(head, 1 + 2 * picture), read(head, 2 + 2 * picture)
         *ends, shares = read(words, start // 4 + steps(3 * (height + width))).chunk(3, dim=1)
-        rows = [(start + taps_bytes(self._sampling) + end[:, :height] * line)[:, :, None, None] for end in ends]
-        columns = [end[:, None, height:, None] * channels + steps(channels) for end in ends]
+        first = (start + taps_bytes(self._sampling))[:, :, None, None] + steps(channels)
+        rows = [(end[:, :height] * line)[:, :, None, None] for end in ends]
+        columns = [end[:, None, height:, None] * channels for end in ends]
         down, across = shares.contiguous().view(torch.float32).split([height, width], dim=1)
 
+        def level(row: Any, column: Any) -> Any:
+            stored = torch.where((row >= 0) & (column >= 0), read(pixels, first + row + column).long(), OUTSIDE)
+            return levels[stored * channels + steps(channels)]
+
         def blended(row: Any) -> Any:
-            left, right = (levels[read(pixels, row + each).long() * channels + steps(channels)] for each in columns)
+            left, right = (level(row, column) for column in columns)
             return left + (right - left) * across[:, None, :, None]
 
         top, bottom = map(blended, rows)

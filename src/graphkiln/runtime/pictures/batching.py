@@ -8,11 +8,12 @@ from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count
 from graphkiln.ir.builder import remove_unused
 from graphkiln.ir.counting import is_counter
 from graphkiln.ir.effects import has_effect
+from graphkiln.ir.faults import Fault
 from graphkiln.ir.lineage import source_of
 from graphkiln.ir.replay import copied, needed_for, replay
 from graphkiln.ir.values import HOST, Dim, attributes, constant_of, dims_of, made_by, operands, origin, shape_of
 from graphkiln.runtime.pictures.stacking import can_stack, stacked, with_rows_of
-from graphkiln.runtime.pictures.tracing import Sampling, Trace, trace
+from graphkiln.runtime.pictures.tracing import Sampling, Shape, Trace, trace
 
 READ_PICTURES = "ReadPictures"
 """It is only in plans, and never saved. It takes a file or a vector of them, and gives a batch."""
@@ -35,11 +36,11 @@ def with_batched_pictures(graph: Graph) -> tuple[Graph, dict[Node, Sampling]]:
 
 
 def _replace_single(op: Builder, decode: Node) -> dict[Node, Sampling]:
-    if not (found := trace(op.graph, decode)):
+    if not (found := trace(op.graph, decode, {})):
         return {}
     op.before = decode
     reader, batch = _read(op, found, operands(decode)[0], 1, is_single=True)
-    found.result.replace_all_uses_with(op.reshape(batch, list(dims_of(found.result))))
+    found.result.replace_all_uses_with(op.reshape(batch, list(found.shape)))
     op.graph.remove(found.nodes, safe=True)
     return {reader: found.sampling}
 
@@ -50,7 +51,8 @@ def _replace_map(op: Builder, loop: Node) -> dict[Node, Sampling]:
     decodes = [node for node in body if node.op_type == _DECODE]
     if len(decodes) != 1 or not stacks or any(value.uses() for value in loop.outputs[:carried]):
         return {}
-    files, found = _mapped_over(loop, operands(decodes[0])[0]), trace(body, decodes[0])
+    stated = {row: shape for row, stack in zip(rows, stacks, strict=True) if (shape := _stated_row(stack))}
+    files, found = _mapped_over(loop, operands(decodes[0])[0]), trace(body, decodes[0], stated)
     if files is None or found is None or shape_of(files) != (shape_of(stacks[0]) or ())[:1]:
         return {}
     done = set(needed_for(body, found.nodes))
@@ -66,6 +68,18 @@ def _replace_map(op: Builder, loop: Node) -> dict[Node, Sampling]:
         stack.replace_all_uses_with(copies[row])
     op.graph.remove(loop, safe=True)
     return {reader: found.sampling}
+
+
+def _stated_row(stack: Value) -> Shape | None:
+    """A list of tensors may state a shape that its loop does not show. A reshape then refuses rows of any other."""
+    for reader in stack.consumers():
+        if reader.op_type != "Reshape" or not (sizes := made_by(reader.inputs[1], "Concat")):
+            continue
+        guard, row = made_by(sizes.inputs[0], "Gather"), (shape_of(reader.outputs[0]) or ())[1:]
+        choice = guard and made_by(guard.inputs[1], "Where")
+        if choice and np.array_equal(constant_of(choice.inputs[2]), Fault.UNEXPECTED_SHAPE.index):  # type: ignore[arg-type]
+            return tuple(map(int, row)) if all(isinstance(size, int) for size in row) else None
+    return None
 
 
 def _mapped_over(loop: Node, file: Value) -> Value | None:
@@ -107,7 +121,7 @@ def _read(op: Builder, found: Trace, files: Value, count: Dim, *, is_single: boo
     for step in found.later:
         x = step(op, x)
     x = op.Transpose(x, perm=[0, *("yxc".index(axis) + 1 for axis in found.axes.replace("1", ""))])
-    return reader, with_rows_of(op, x, dims_of(found.result))
+    return reader, with_rows_of(op, x, found.shape)
 
 
 def is_single(reader: Node) -> bool:

@@ -64,7 +64,7 @@ class PictureReader:
 
     def __init__(self, sampling: Sampling, taps: Runner, plain: Runner, pool: Pool, *, is_single: bool) -> None:
         self._sampling, self._pool, self._is_single = sampling, pool, is_single
-        self._taps = functools.lru_cache(_SIZES_KEPT)(functools.partial(_taps, taps, sampling))
+        self._taps = functools.lru_cache(_SIZES_KEPT)(functools.partial(_taps, taps))
         self._taps_bytes = taps_bytes(sampling)
         self._fewest_bytes = 4 * math.prod(sampling.shape)  # which hold all that the resize reads of any picture
         options = sampling.decoding
@@ -128,16 +128,17 @@ class PictureReader:
         return pixels.shape[1] * pixels.shape[2]
 
 
-def _taps(run: Runner, sampling: Sampling, height: int, width: int) -> np.ndarray:
+def _taps(run: Runner, height: int, width: int) -> np.ndarray:
     first, second, shares = run([np.array(height, np.int64), np.array(width, np.int64)])
-    return np.array([first, second, shares.view(np.int32)], np.int32).reshape(3, sum(sampling.shape[:2]))
+    return np.array([first, second, shares.view(np.int32)], np.int32)
 
 
 def _thinned(pixels: np.ndarray, taps: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray]:
     """Only the rows and the columns that are read, and the taps for those."""
     taps = taps.copy()
     for axis, lines in enumerate((taps[:2, :height], taps[:2, height:])):
-        kept, lines[...] = np.unique(lines, return_inverse=True)
+        kept, places = np.unique(lines, return_inverse=True)
+        np.copyto(lines, places, where=lines >= 0)
         pixels = pixels.take(kept, axis)
     return pixels, taps
 

@@ -11,7 +11,7 @@ from graphkiln.ir.values import attributes, constant_of, dims_of, dtype_of, oper
 
 _AXES_OPERAND = {**dict.fromkeys(groups.REDUCTIONS, 1), "Slice": 3}
 _WITH_AXIS = ("Concat", "Gather", "Split")
-_ON_ONE_TENSOR = {*groups.RESHAPES, *_AXES_OPERAND, "Gather", "Pad", "Split", "Transpose"}
+_ON_ONE_TENSOR = {*groups.RESHAPES, *_AXES_OPERAND, "Clip", "Gather", "Pad", "PRelu", "Split", "Transpose"}
 
 
 def can_stack(nodes: Iterable[Node], row: Value) -> bool:
@@ -19,7 +19,7 @@ def can_stack(nodes: Iterable[Node], row: Value) -> bool:
     rows = {row}
     for node in nodes:
         given = [value for value in operands(node) if constant_of(value) is None]
-        if node.domain or not rows.issuperset(given) or not all(map(_is_fixed, node.outputs)):
+        if node.domain or not rows.issuperset(given) or not all(map(_is_fixed, (*given, *node.outputs))):
             return False
         if node.op_type in _ON_ONE_TENSOR:
             fits = given == operands(node)[:1] and not (node.op_type == "Pad" and optional_operand(node, 3))

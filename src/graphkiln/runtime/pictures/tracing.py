@@ -1,4 +1,4 @@
-"""Follow a picture from its decoding, through crops and a bilinear resize, to the first tensor of a fixed size.
+"""Follow a picture from its decoding, through crops, padding and a bilinear resize, until its shape is fixed.
 
 Those ops treat rows and columns apart. So the same ops on the numbers of the rows, and on those of the columns, tell
 which pixels each result is blended from. That takes the picture's size, and none of its pixels.
@@ -29,12 +29,16 @@ from graphkiln.ir.values import (
     shape_of,
     static_shape,
 )
-from graphkiln.ops.guards import guarded
+from graphkiln.ops.guards import guarded, reshaped_exactly
 from graphkiln.ops.resizing import Axis
 from graphkiln.runtime.cpu.photographs import blend
 
 Step = Callable[[Builder, Value], Value]
 """Writes an element-wise op again, for pixels whose channels come last."""
+Shape = tuple[int, ...]
+
+OUTSIDE = 256
+"""The level of padding. Its lines are numbered -1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +51,7 @@ class Sampling:
     """The attributes of its DecodeImage."""
     shape: tuple[int, int, int]
     levels: np.ndarray
-    """What each of the 256 levels of each channel has become by the time of the resize."""
+    """What each level of each channel, and `OUTSIDE`, has become by the time of the resize."""
     taps: Graph
     """From a picture's height and width: for each row of the result and then each column, the two lines that it lies
     between, and the share of the second. It fails where the model would."""
@@ -61,6 +65,7 @@ class Trace:
     nodes: list[Node]
     """Those that it stands for, with the checks of the picture's size."""
     result: Value
+    shape: Shape
     axes: str
     later: Sequence[Step]
     """What the sampled pixels still have to go through, to be the result."""
@@ -72,21 +77,22 @@ class _Picture:
     """A letter for each: "y", "x", "c" for the channels, or "1"."""
     lines: Mapping[str, tuple[Value, ...]]
     """For "y" and "x", the numbers of the decoded lines. After the resize, two such vectors and the shares."""
-    earlier: tuple[Step, ...] = ()
+    levels: np.ndarray
     later: tuple[Step, ...] = ()
+    is_padded: bool = False
 
     @property
     def is_resized(self) -> bool:
         return len(self.lines["y"]) > 1
 
 
-def trace(graph: Graph, decode: Node) -> Trace | None:
-    """None unless the rest of `graph` reads nothing of the picture but the result."""
+def trace(graph: Graph, decode: Node, stated: Mapping[Value, Shape]) -> Trace | None:
+    """None if the rest of `graph` reads more than the result. A value that lacks its `stated` shape fails the run."""
     shape = shape_of(decode.outputs[0]) or ()
     if len(decode.inputs) > 1 or dtype_of(decode.outputs[0]) != np.uint8 or len(shape) != 3:
         return None
     try:
-        return _Tracer(decode, shape[2]).run(graph) if isinstance(shape[2], int) else None
+        return _Tracer(decode, shape[2]).run(graph, stated) if isinstance(shape[2], int) else None
     except ModelError:  # the model's own nodes will say what is wrong
         return None
 
@@ -95,11 +101,12 @@ class _Tracer:
     def __init__(self, decode: Node, channels: int) -> None:
         self._decode, self._channels, self._op = decode, channels, Builder()
         lines = {axis: (self._op.Range(0, self._op.input(np.dtype(np.int64), ()), 1),) for axis in "yx"}
-        self._pictures = {decode.outputs[0]: _Picture("yxc", lines)}
+        levels = np.arange(OUTSIDE + 1).astype(np.uint8)[:, None].repeat(channels, 1)
+        self._pictures = {decode.outputs[0]: _Picture("yxc", lines, levels)}
         self._sizes: dict[Value, Value] = {}  # those that follow from the picture's size, with their copies
         self._put_off: set[Node] = set()
 
-    def run(self, graph: Graph) -> Trace | None:
+    def run(self, graph: Graph, stated: Mapping[Value, Shape]) -> Trace | None:
         followed, result = [self._decode], None
         for node in graph:
             given = [value for value in operands(node) if constant_of(value) is None]
@@ -108,7 +115,7 @@ class _Tracer:
             if self._follow(node, [value for value in given if value in self._pictures]):
                 followed.append(node)
                 picture = self._pictures.get(value := node.outputs[0])
-                if result is None and picture and picture.is_resized and static_shape(value):
+                if result is None and picture and picture.is_resized and (static_shape(value) or value in stated):
                     result = value
         if result is None:
             return None
@@ -117,33 +124,31 @@ class _Tracer:
         inner = (value for node in nodes for value in node.outputs if value is not result)
         if any(value.is_graph_output() or not set(value.consumers()) <= set(nodes) for value in inner):
             return None
-        picture = self._pictures[result]
-        return Trace(self._sampling(nodes, result), nodes, result, picture.axes, picture.later)
+        picture, shape = self._pictures[result], static_shape(result) or stated[result]
+        if len(shape) != len(picture.axes) or not may_agree(shape, self._fixed_sizes(picture.axes)):
+            return None
+        return Trace(self._sampling(nodes, result, shape), nodes, result, shape, picture.axes, picture.later)
 
-    def _sampling(self, nodes: list[Node], result: Value) -> Sampling:
+    def _sampling(self, nodes: list[Node], result: Value, shape: Shape) -> Sampling:
         op, picture = self._op, self._pictures[result]
-        sizes = dict(zip(picture.axes, static_shape(result) or (), strict=True))
-        taps = op.finish(op.Concat(*pair, axis=0) for pair in zip(*map(picture.lines.__getitem__, "yx"), strict=True))
-
-        folding = Builder(may_grow=True)
-        levels = folding.constant(np.arange(256, dtype=np.uint8)[:, None].repeat(self._channels, 1))
-        for step in picture.earlier:
-            levels = step(folding, levels)
-        if (table := constant_of(levels)) is None or sizes["c"] != self._channels:
-            raise ModelError
+        sizes = dict(zip(picture.axes, shape, strict=True))
+        rows, columns = ([op.reshape(each, [sizes[axis]]) for each in picture.lines[axis]] for axis in "yx")
+        taps = op.finish(op.Concat(*pair, axis=0) for pair in zip(rows, columns, strict=True))
 
         def visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
-            if node in self._put_off:
-                return [next(value for value in inputs if value and constant_of(value) is None)]
-            results = copy_node(op, node, inputs)
-            if node is result.producer():
-                order = sorted(range(len(picture.axes)), key=lambda index: "1yxc".index(picture.axes[index]))
-                return [op.reshape(op.Transpose(results[0], perm=order), [sizes[axis] for axis in "yxc"])]
-            return results
+            given = [value for value in inputs if value and constant_of(value) is None]
+            results = given[:1] if node in self._put_off else copy_node(op, node, inputs)
+            if node is not result.producer():
+                return results
+            order = sorted(range(len(shape)), key=lambda index: "1yxc".index(picture.axes[index]))
+            pixels = op.Transpose(reshaped_exactly(op, results[0], op.constant(shape, np.int64)), perm=order)
+            return [op.reshape(pixels, [sizes[axis] for axis in "yxc"])]
 
         plain = cut(nodes, operands(self._decode), [result], visit)
         name = next(origin(node) for node in nodes if node.op_type == "Resize")
-        return Sampling(name, attributes(self._decode), (sizes["y"], sizes["x"], sizes["c"]), table, taps, plain)
+        return Sampling(
+            name, attributes(self._decode), (sizes["y"], sizes["x"], self._channels), picture.levels, taps, plain
+        )
 
     def _follow(self, node: Node, pictures: list[Value]) -> bool:
         if not pictures:
@@ -165,11 +170,12 @@ class _Tracer:
             self._pictures[node.outputs[0]] = found
         return found is not None
 
+    def _fixed_sizes(self, axes: str) -> list[int | None]:
+        return list(map({"1": 1, "c": self._channels}.get, axes))
+
     def _shape(self, picture: _Picture, axes: str) -> Value:
-        fixed = {"1": 1, "c": self._channels}
-        sizes = (
-            self._op.constant([fixed[a]], np.int64) if a in fixed else self._op.Shape(picture.lines[a][0]) for a in axes
-        )
+        fixed = zip(axes, self._fixed_sizes(axes), strict=True)
+        sizes = (np.array([size]) if size else self._op.Shape(picture.lines[axis][0]) for axis, size in fixed)
         return self._op.Concat(*sizes, axis=0)
 
     def _size(self, value: Value) -> Value:
@@ -192,7 +198,9 @@ class _Tracer:
             return op.emit(op_type, [pixels if value is x else others[value] for value in inputs], attrs)[0]
 
         if not picture.is_resized:
-            return replace(picture, earlier=(*picture.earlier, step))
+            folding = Builder(may_grow=True)
+            levels = constant_of(step(folding, folding.constant(picture.levels)))
+            return None if levels is None else replace(picture, levels=levels)
         self._put_off.add(node)
         return replace(picture, later=(*picture.later, step))
 
@@ -217,7 +225,7 @@ class _Tracer:
         if shape is None or len(shape) < len(axes):
             return None
         axes = axes.rjust(len(shape), "1")
-        if not may_agree(shape, [{"1": 1, "c": self._channels}.get(axis) for axis in axes]):
+        if not may_agree(shape, self._fixed_sizes(axes)):
             return None
         wanted = self._size(operands(node)[1])
         fits = op.Or(op.Equal(wanted, self._shape(picture, axes)), op.Equal(wanted, -1))
@@ -236,6 +244,21 @@ class _Tracer:
             lines[axis] = tuple(op.Slice(vector, start, end, [0], *step) for vector in lines[axis])
         return replace(picture, lines=lines)
 
+    def _padded(self, node: Node, picture: _Picture) -> _Picture | None:
+        op, fill = self._op, constant_of(given) if (given := optional_operand(node, 2)) else 0
+        is_plain = attributes(node).get("mode", "constant") == "constant" and not optional_operand(node, 3)
+        if not is_plain or fill is None or picture.is_padded or picture.later:
+            return None
+        pads = op.reshape(self._size(operands(node)[1]), [2, -1])
+        others = op.Gather(pads, np.flatnonzero([axis not in "yx" for axis in picture.axes]), axis=1)
+        pads, lines = guarded(op, pads, op.Equal(others, 0), Fault.SHAPE_MISMATCH), {}
+        for axis, vectors in picture.lines.items():
+            ends = op.Gather(pads, np.int64(picture.axes.index(axis)), axis=1)
+            lines[axis] = tuple(op.Pad(each, ends, -1 if dtype_of(each) == np.int64 else 0) for each in vectors)
+        levels = picture.levels.copy()
+        levels[OUTSIDE] = fill
+        return replace(picture, lines=lines, levels=levels, is_padded=True)
+
     def _resized(self, node: Node, picture: _Picture) -> _Picture | None:
         op, attrs, sizes = self._op, attributes(node), optional_operand(node, 3)
         is_bilinear = attrs["mode"] == "linear" and dtype_of(node.outputs[0]) == np.float32
@@ -252,6 +275,7 @@ class _Tracer:
 
 
 _MOVES: dict[str, Callable[[_Tracer, Node, _Picture], _Picture | None]] = {
+    "Pad": _Tracer._padded,
     "Reshape": _Tracer._reshaped,
     "Resize": _Tracer._resized,
     "Slice": _Tracer._cropped,
