@@ -1,24 +1,17 @@
 """A front end with its ports. The HTTP port and the gRPC port each speak both protocols."""
 
 import asyncio
-import http.client
 import re
 import socket
-import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from aiohttp import hdrs
 
 from graphkiln.errors import InputError
-from graphkiln.serve.core.catalog import Catalog, Entry, Servable
-from graphkiln.serve.core.interface import blank_inputs
+from graphkiln.serve.core.catalog import Catalog, Servable
 from graphkiln.serve.files.models_config import metrics_paths
 from graphkiln.serve.front import metrics, tls
-from graphkiln.serve.front.body import JSON_LENGTH
 from graphkiln.serve.front.frontend import Frontend
 from graphkiln.serve.front.grpc import make_port
 from graphkiln.serve.front.grpc_port import Port
@@ -26,16 +19,13 @@ from graphkiln.serve.front.http import Exchange, HttpServer, Route
 from graphkiln.serve.front.reply import Reply
 from graphkiln.serve.kserve import grpc as kserve_grpc
 from graphkiln.serve.kserve import http as kserve_http
-from graphkiln.serve.kserve.http_bodies import encode_tensors
-from graphkiln.serve.kserve.inference import Answer
+from graphkiln.serve.rehearsal import rehearse
 from graphkiln.serve.settings import Address, Settings
 from graphkiln.serve.tfserving import grpc as tfserving_grpc
 from graphkiln.serve.tfserving import rest as tfserving_rest
 
 if TYPE_CHECKING:
     from graphkiln.serve.core.core import Core, Tallies
-
-_REHEARSALS, _REHEARSAL_SECS = 16, 0.03  # Python specialises a function after about eight calls.
 
 
 class Listeners:
@@ -86,30 +76,7 @@ class Listeners:
         return self._frontend.tallies()
 
     async def rehearse(self, servable: Servable) -> None:
-        """Send blank requests down the whole path, uncounted, so that no client's is the first on it."""
-        stage = Frontend(replace(self._settings, token=None), self._frontend.core)
-        stage.adopt(Catalog({servable.name: Entry({servable.version: servable})}))
-        server = HttpServer(stage, kserve_http.ROUTES)
-        client_end, server_end = socket.socketpair()
-        await asyncio.get_running_loop().connect_accepted_socket(server.connect, server_end)
-        await asyncio.to_thread(_send_blanks, client_end, servable)
-
-
-def _send_blanks(connection: socket.socket, servable: Servable) -> None:
-    inputs = [
-        Answer(name, array, {}, None) for name, array in blank_inputs(servable.interface.signature.inputs).items()
-    ]
-    body, json_length = encode_tensors({"parameters": {"binary_data_output": True}}, "inputs", inputs, all_binary=True)
-    path = f"/v2/models/{quote(servable.name, safe='')}/infer"
-    deadline = time.monotonic() + _REHEARSAL_SECS
-    with closing(http.client.HTTPConnection("localhost")) as client, suppress(OSError, http.client.HTTPException):
-        client.sock = connection
-        for _ in range(_REHEARSALS):
-            client.request("POST", path, body, {JSON_LENGTH: str(json_length or len(body))})
-            reply = client.getresponse()
-            reply.read()
-            if reply.status != 200 or time.monotonic() > deadline:
-                break
+        await rehearse(self._settings, self._frontend.core, servable)
 
 
 async def _metrics(exchange: Exchange) -> Reply:

@@ -2,8 +2,10 @@
 
 import asyncio
 import ctypes
+import fcntl
 import gc
 import logging
+import os
 import platform
 import resource
 import sys
@@ -24,6 +26,7 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_HEAP_BLOCK = 32 << 20
 _SPARE_HEAP = 256 << 20
+_EXPECTED_FILES = 4096
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -35,6 +38,8 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     with suppress(ValueError, OSError):  # The usual 1,024 files would run out before a queue is full.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        # Linux doubles the table of files as it fills, and once there are threads that takes milliseconds each time.
+        os.close(fcntl.fcntl(2, fcntl.F_DUPFD, min(most, _EXPECTED_FILES) - 1))
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         return runner.run(main)
 

@@ -165,11 +165,11 @@ class Repository:
             await self._hooks.publish()
             raise
         self.running[version.servable.serial] = version
-        if version.can_rehearse:
-            await self._hooks.rehearse(version.servable)
         replaced = model.versions.get(number)
         if replaced is None:
-            tidy_memory()
+            tidy_memory()  # first, as it would undo some of the rehearsal
+        if version.can_rehearse:
+            await self._hooks.rehearse(version.servable)
         model.versions[number], model.statuses[number] = version, Status("READY")
         model.failed.pop(number, None)
         await self._hooks.publish()

@@ -44,7 +44,8 @@ class Route(NamedTuple):
 
 class HttpServer:
     def __init__(self, frontend: Frontend, routes: Sequence[Route]) -> None:
-        self._frontend, self._routes = frontend, routes
+        self._frontend = frontend
+        self._routes = [(route, re.compile(route.pattern)) for route in routes]  # now, and not in the first request
         self._receiver = Receiver(frontend.settings)
         self._route = functools.lru_cache(1024)(self._match)
         self._in_flight = 0
@@ -71,7 +72,7 @@ class HttpServer:
 
     def _match(self, method: str, target: str) -> tuple[Route, dict[str, str]]:
         path = target.partition("?")[0]
-        matches = [(route, match) for route in self._routes if (match := re.fullmatch(route.pattern, path))]
+        matches = [(route, match) for route, pattern in self._routes if (match := pattern.fullmatch(path))]
         for route, match in matches:
             if route.method == method:
                 return route, {key: unquote(value) for key, value in match.groupdict().items() if value is not None}

@@ -115,8 +115,9 @@ _MEMORY = "/v2/(?P<memory>system|cuda)sharedmemory"
 _REGION = "/region/(?P<name>[^/]+)"
 _SETTINGS = f"/v2/logging|/v2/trace/setting|{_MODEL}/trace/setting"
 
+INFER = Route("POST", f"{_MODEL}/infer", _infer)
 ROUTES = [
-    Route("POST", f"{_MODEL}/infer", _infer),
+    INFER,
     Route("GET", "/v2/health/live", _server_live, needs_token=False),
     Route("GET", "/v2/health/ready", _server_ready, needs_token=False),
     Route("GET", "/v2", _server_metadata),

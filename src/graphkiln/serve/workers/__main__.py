@@ -15,8 +15,8 @@ from graphkiln.serve.workers.channel import Channel, Remote
 
 class _WorkerListeners(Listeners):
     async def rehearse(self, servable: Servable) -> None:
-        await super().rehearse(servable)
         process.tidy_memory()  # as the core does for each new version
+        await super().rehearse(servable)
 
 
 class _Unconfigured:
