@@ -34,7 +34,7 @@ class Step:
     outputs: Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Servable:
     """A loaded version of a model."""
 

@@ -93,7 +93,8 @@ class Scheduler:
         self._held_bytes = 0
         self._recent_ns_per_job: deque[float] = deque(maxlen=8)
         self._quick_rows: dict[Hashable, int] = {}  # By key, the most rows that have run quickly.
-        self._quick_jobs: list[_Job] | None = None  # Those after the first, in this turn of the loop.
+        self._quick_jobs: list[_Job] | None = None  # Those that wait for the end of this turn of the loop.
+        self._crowded = False  # Whether several did last time. Then even a turn's first is likely to find company.
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
@@ -123,9 +124,10 @@ class Scheduler:
             if self._quick_jobs is None:
                 self._quick_jobs = []
                 loop.call_soon(self._answer_quick_jobs)
-                if isinstance(outcome := self._answer([job])[0], Exception):
-                    raise outcome
-                return outcome
+                if not self._crowded:
+                    if isinstance(outcome := self._answer([job])[0], Exception):
+                        raise outcome
+                    return outcome
             job.future = loop.create_future()
             self._quick_jobs.append(job)
             return await job.future
@@ -156,7 +158,8 @@ class Scheduler:
             del job  # An error's traceback holds this frame, and the job's future holds the error.
 
     def _answer_quick_jobs(self) -> None:
-        jobs, self._quick_jobs = self._quick_jobs, None
+        jobs, self._quick_jobs = self._quick_jobs or [], None
+        self._crowded = len(jobs) > 1
         while jobs:
             batch = _batch_of(iter(jobs), self._policy.max_rows)
             _deliver(batch, self._answer(batch))

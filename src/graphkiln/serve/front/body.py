@@ -1,6 +1,7 @@
 """Receives the bodies of HTTP requests, within limits of size and time, and with one copy."""
 
 import asyncio
+import functools
 import zlib
 
 import numpy as np
@@ -22,12 +23,28 @@ WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 class Receiver:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._small_bytes = min(_SMALL_BYTES, settings.max_request_bytes)
         self._arriving_bytes = 0
 
     async def receive(self, request: web.BaseRequest) -> tuple[memoryview, int | None]:
         """The decompressed body, and the length of its leading JSON if the client gave one."""
-        headers, limit = request.headers, self._settings.max_request_bytes
+        headers, content = request.headers, request.content
         json_length = _json_length(headers.get(JSON_LENGTH))
+        if (
+            content.is_eof()
+            and not content.exception()
+            and content.total_bytes <= self._small_bytes
+            and hdrs.CONTENT_ENCODING not in headers
+        ):
+            body = memoryview(content.read_nowait())
+        else:
+            body = await self._decode(request, aligned_at=json_length or 0)
+        if json_length and json_length > len(body):
+            raise InputError(f"{JSON_LENGTH} is {json_length}, but the body has only {len(body)} bytes.")
+        return body, json_length
+
+    async def _decode(self, request: web.BaseRequest, aligned_at: int) -> memoryview:
+        headers, limit = request.headers, self._settings.max_request_bytes
         coding = headers.get(hdrs.CONTENT_ENCODING, "identity").lower()
         if coding != "identity" and coding not in WINDOW_BITS:
             raise UnsupportedError(f"Content-Encoding is {coding!r}, but must be gzip or deflate.")
@@ -37,17 +54,10 @@ class Receiver:
         if hdrs.EXPECT in headers:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
-            if request.content.is_eof() and request.content.total_bytes <= min(_SMALL_BYTES, limit):
-                body = memoryview(request.content.read_nowait())
-            else:
-                body = await self._read(request, size, aligned_at=json_length or 0)
+            body = await self._read(request, size, aligned_at)
         except (web.RequestPayloadError, ConnectionError):
             raise InputError("The body is cut short or badly framed.") from None
-        if coding in WINDOW_BITS:
-            body = await asyncio.to_thread(_inflate, body, coding, limit)
-        if json_length and json_length > len(body):
-            raise InputError(f"{JSON_LENGTH} is {json_length}, but the body has only {len(body)} bytes.")
-        return body, json_length
+        return await asyncio.to_thread(_inflate, body, coding, limit) if coding in WINDOW_BITS else body
 
     async def _read(self, request: web.BaseRequest, size: int | None, aligned_at: int) -> memoryview:
         """Copy each piece into place as it arrives. The first tensor lands aligned, so an engine can read it there."""
@@ -79,6 +89,7 @@ def is_count(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) < 19
 
 
+@functools.lru_cache(256)
 def _json_length(text: str | None) -> int | None:
     if text is not None and not is_count(text):
         raise InputError(f"{JSON_LENGTH} is {text!r}, but must be a number of bytes.")

@@ -81,11 +81,17 @@ class HttpServer:
         raise NotFoundError(f"Not Found: {path}")
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        trace, code = Trace("REST"), "CANCELLED"
+        frontend, trace, code = self._frontend, Trace("REST"), "CANCELLED"
         self._in_flight += 1
         try:
             try:
-                reply, outcome = await self._respond(request, trace), "OK"
+                route, keywords = self._route(request.method, request.raw_path)
+                if frontend.settings.token and route.needs_token:
+                    frontend.authenticate(request.headers.get(hdrs.AUTHORIZATION, ""))
+                body, json_length = await self._receiver.receive(request) if route.method == "POST" else _NO_BODY
+                trace.received = perf_counter_ns()
+                reply = await route.handler(Exchange(frontend, request, body, json_length, trace), **keywords)
+                outcome = "OK"
             except Exception as error:
                 status, outcome, message = refusal(error)
                 reply = json_reply({"error": message}, status)
@@ -97,12 +103,4 @@ class HttpServer:
             return _SENT[False]
         finally:
             self._in_flight -= 1
-            self._frontend.finish(trace, code)
-
-    async def _respond(self, request: web.BaseRequest, trace: Trace) -> Reply:
-        route, keywords = self._route(request.method, request.raw_path)
-        if self._frontend.settings.token and route.needs_token:
-            self._frontend.authenticate(request.headers.get(hdrs.AUTHORIZATION, ""))
-        body, json_length = await self._receiver.receive(request) if route.method == "POST" else _NO_BODY
-        trace.received = perf_counter_ns()
-        return await route.handler(Exchange(self._frontend, request, body, json_length, trace), **keywords)
+            frontend.finish(trace, code)

@@ -68,9 +68,8 @@ def _listed_values(tensor: Any, dtype: np.dtype) -> np.ndarray:
 async def _infer(frontend: Frontend, request: Any, trace: Trace) -> Any:
     servable = inference.find(frontend, request.model_name, request.model_version, trace)
     wanted = [(output.name, _plain(output.parameters)) for output in request.outputs]
-    answers = await inference.infer(
-        frontend, trace, _decode_inputs(frontend, request), wanted, _plain(request.parameters)
-    )
+    inputs = _decode_inputs(frontend, request)
+    answers = await inference.Call(frontend, servable, wanted, _plain(request.parameters)).infer(trace, inputs)
     response = _Response(model_name=servable.name, model_version=str(servable.version), id=request.id)
     for name, array, _, place in answers:
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)

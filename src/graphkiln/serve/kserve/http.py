@@ -7,32 +7,26 @@ from aiohttp import hdrs
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.serve.core.catalog import Region
 from graphkiln.serve.files.config import as_dict, triton
-from graphkiln.serve.front.body import JSON_LENGTH
 from graphkiln.serve.front.http import Exchange, Route
 from graphkiln.serve.front.json_data import member
 from graphkiln.serve.front.json_text import parse_object
-from graphkiln.serve.front.reply import JSON_TYPE, Reply, json_reply
+from graphkiln.serve.front.reply import Reply, json_reply
 from graphkiln.serve.kserve import inference, management, shared_memory
-from graphkiln.serve.kserve.http_bodies import RAW_HEAD, decode_head, decode_raw_input, encode_tensors, read_inputs
+from graphkiln.serve.kserve.http_bodies import RAW_HEAD, decode_raw_input, encode_reply, read_inputs
+from graphkiln.serve.kserve.http_repeats import Repeat, recognise
 
 
 async def _infer(exchange: Exchange, name: str, version: str = "") -> Reply:
     frontend, request, body, json_length, trace = exchange
     servable = inference.find(frontend, name, version, trace)
-    if json_length == 0:
-        head, inputs = RAW_HEAD, decode_raw_input(body, servable.interface)
+    head = RAW_HEAD if json_length == 0 else recognise(frontend, servable, body, json_length)
+    if isinstance(head, Repeat):
+        reply = head.reply(await head.call.run(trace, head.inputs(body)))
     else:
-        head = decode_head(body, json_length)
-        inputs = read_inputs(frontend, head, body[json_length or len(body) :])
-    answers = await inference.infer(frontend, trace, inputs, head.wanted, head.parameters)
-    fields = {"model_name": servable.name, "model_version": str(servable.version)}
-    if head.identifier:
-        fields["id"] = head.identifier
-    content, json_length = encode_tensors(fields, "outputs", answers, head.all_binary)
-    if json_length is None:
-        reply = Reply(content, JSON_TYPE)
-    else:
-        reply = Reply(content, {hdrs.CONTENT_TYPE: "application/octet-stream", JSON_LENGTH: str(json_length)})
+        binary = body[len(body) if json_length is None else json_length :]
+        inputs = decode_raw_input(body, servable.interface) if head is RAW_HEAD else read_inputs(frontend, head, binary)
+        answers = await inference.Call(frontend, servable, head.wanted, head.parameters).infer(trace, inputs)
+        reply = encode_reply(servable, head, answers)
     accepted = request.headers.get(hdrs.ACCEPT_ENCODING)
     return await reply.compressed(accepted) if accepted else reply
 

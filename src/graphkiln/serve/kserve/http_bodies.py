@@ -1,24 +1,24 @@
 """Turns the body of an HTTP inference request into arrays, and arrays into the body of its reply."""
 
-import functools
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from aiohttp import hdrs
 
 from graphkiln.errors import InputError, listing
+from graphkiln.serve.core.catalog import Servable
 from graphkiln.serve.core.interface import Interface
 from graphkiln.serve.datatypes import DATATYPES, pack, unpack
 from graphkiln.serve.front.body import JSON_LENGTH
 from graphkiln.serve.front.frontend import Frontend
 from graphkiln.serve.front.json_data import member, to_array
 from graphkiln.serve.front.json_text import dumps, json_numbers, parse_object
+from graphkiln.serve.front.reply import JSON_TYPE, Reply
 from graphkiln.serve.kserve.inference import Answer, Parameters, check_input, shaped
 from graphkiln.serve.kserve.shared_memory import place_of
 from graphkiln.signature import STRING
-
-_USUAL_HEAD_BYTES = 2 << 10
 
 
 class _Input(NamedTuple):
@@ -42,19 +42,7 @@ class Head(NamedTuple):
 RAW_HEAD = Head((), (), {}, "", all_binary=True)
 
 
-def decode_head(body: memoryview, json_length: int | None) -> Head:
-    if json_length is not None and json_length <= _USUAL_HEAD_BYTES:
-        return _usual_head(body[:json_length].tobytes())
-    return _decode_head(body[:json_length])
-
-
-@functools.lru_cache(256)
-def _usual_head(text: bytes) -> Head:
-    """A client that sends binary tensors puts the same JSON before them, time after time."""
-    return _decode_head(memoryview(text))
-
-
-def _decode_head(text: memoryview) -> Head:
+def decode_head(text: memoryview) -> Head:
     document, owner = parse_object(text, lazy_numbers=True), "the request"
     inputs: dict[str, _Input] = {}
     for entry in member(document, "inputs", list, owner):
@@ -126,17 +114,32 @@ def decode_raw_input(body: memoryview, interface: Interface) -> dict[str, np.nda
     return {name: np.array([bytes(body)], STRING).reshape(shape)}
 
 
+def encode_reply(servable: Servable, head: Head, answers: Sequence[Answer]) -> Reply:
+    fields = {"model_name": servable.name, "model_version": str(servable.version)}
+    if head.identifier:
+        fields["id"] = head.identifier
+    content, json_length = encode_tensors(fields, "outputs", answers, head.all_binary)
+    if json_length is None:
+        return Reply(content, JSON_TYPE)
+    return Reply(content, {hdrs.CONTENT_TYPE: "application/octet-stream", JSON_LENGTH: str(json_length)})
+
+
+def is_binary(tensor: Answer, all_binary: bool) -> bool:
+    return member(tensor.parameters, "binary_data", bool, "an output", all_binary)
+
+
 def encode_tensors(
     fields: Mapping[str, Any], key: str, tensors: Sequence[Answer], all_binary: bool
 ) -> tuple[bytes, int | None]:
     """A body with `fields`, and `tensors` listed under `key`. If bytes follow the JSON, also the JSON's length."""
     entries, blocks = [], []
-    for name, array, parameters, place in tensors:
+    for tensor in tensors:
+        name, array, _, place = tensor
         entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         entries.append(entry)
         if place:
             continue
-        if member(parameters, "binary_data", bool, "an output", all_binary):
+        if is_binary(tensor, all_binary):
             blocks.append(pack(array))
             entry["parameters"] = {"binary_data_size": len(blocks[-1])}
         else:

@@ -1,11 +1,12 @@
 """An inference call, as far as HTTP and gRPC agree on it."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.serve.core.batching import Arrays
 from graphkiln.serve.core.catalog import Servable
 from graphkiln.serve.core.interface import choose_outputs
 from graphkiln.serve.datatypes import DTYPES, pack
@@ -59,33 +60,39 @@ def shaped(name: str, values: np.ndarray, shape: list[int]) -> np.ndarray:
         raise InputError(f"Input {name!r} has {values.size} values, which do not fill its shape {shape}.") from None
 
 
-async def infer(
-    frontend: Frontend,
-    trace: Trace,
-    inputs: Mapping[str, np.ndarray],
-    wanted: Sequence[tuple[str, Parameters]],
-    parameters: Parameters,
-) -> list[Answer]:
-    servable = trace.servable
-    assert servable
-    interface, asked = servable.interface, dict(wanted)
-    names = choose_outputs(interface.signature, [name for name, _ in wanted])
-    extras = {name: _read_extras(frontend, name, given) for name, given in wanted if given}
-    try:
-        outputs = await frontend.run(trace, servable.main_method, interface.to_model(inputs), *_scheduling(parameters))
-    except DeadlineError as error:
-        raise UnavailableError(str(error)) from None  # Triton's status for it
+class Call:
+    """What a request asks of a servable, apart from its inputs."""
 
-    answers = []
-    for name in names:
-        array = interface.to_client(name, outputs[name])
-        classes, place = extras.get(name, (0, None))
-        if classes:
-            array = top_classes(name, array, classes, servable.labels.get(name, ()), interface.batched)
-        if place:
-            place.write(name, pack(array))
-        answers.append(Answer(name, array, asked.get(name, {}), place))
-    return answers
+    def __init__(
+        self, frontend: Frontend, servable: Servable, wanted: Sequence[tuple[str, Parameters]], parameters: Parameters
+    ) -> None:
+        self._frontend, self.servable, self._asked = frontend, servable, dict(wanted)
+        self.names = choose_outputs(servable.interface.signature, [name for name, _ in wanted])
+        self._extras = {name: _read_extras(frontend, name, given) for name, given in wanted if given}
+        self._priority, self._timeout_secs = _scheduling(parameters)
+
+    async def run(self, trace: Trace, checked: Arrays) -> Arrays:
+        try:
+            return await self._frontend.run(
+                trace, self.servable.main_method, checked, self._priority, self._timeout_secs
+            )
+        except DeadlineError as error:
+            raise UnavailableError(str(error)) from None  # Triton's status for it
+
+    def answers(self, outputs: Arrays) -> list[Answer]:
+        answers, interface = [], self.servable.interface
+        for name in self.names:
+            array = interface.to_client(name, outputs[name])
+            classes, place = self._extras.get(name, (0, None))
+            if classes:
+                array = top_classes(name, array, classes, self.servable.labels.get(name, ()), interface.batched)
+            if place:
+                place.write(name, pack(array))
+            answers.append(Answer(name, array, self._asked.get(name, {}), place))
+        return answers
+
+    async def infer(self, trace: Trace, inputs: Arrays) -> list[Answer]:
+        return self.answers(await self.run(trace, self.servable.interface.to_model(inputs)))
 
 
 def _read_extras(frontend: Frontend, name: str, parameters: Parameters) -> tuple[int, Place | None]:
