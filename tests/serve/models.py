@@ -149,6 +149,7 @@ def write_repository(repository):
     centred = "max_batch_size: 64 dynamic_batching {}"
     write_graph(repository, "centred", {"x": rows}, lambda tf, x: {"y": x - tf.reduce_mean(x, 0)}, centred)
     write_graph(repository, "scaled", {"x": rows, "scale": ("float32", [])}, lambda tf, x, scale: {"y": x * scale})
+    write_graph(repository, "positive", {"x": rows}, lambda tf, x: {"y": tf.boolean_mask(x, x > 0)})
     squares = {"x": ("float32", [None, 2, 2])}
     write_graph(repository, "reshaped", squares, lambda tf, x: {"y": tf.reduce_sum(x, [1, 2])}, RESHAPED)
     for version in (1, 2):

@@ -35,8 +35,9 @@ def test_json_keeps_every_digit_and_the_special_values(server):
         np.testing.assert_array_equal(np.float32(reply["outputs"][0]["data"]), np.float32(given))
 
 
-def test_a_large_json_tensor(server):
-    array = np.random.default_rng(0).standard_normal((4, 5000), np.float32)
+@pytest.mark.parametrize("width", [5000, 25_000])
+def test_a_large_json_tensor(server, width):
+    array = np.random.default_rng(0).standard_normal((4, width), np.float32)
     reply = server.post(SAME, tensor(array.tolist(), array.shape))[1]
     np.testing.assert_array_equal(np.float32(reply["outputs"][0]["data"]), array.ravel())
 
@@ -68,6 +69,24 @@ def test_a_large_json_tensor(server):
 def test_a_bad_request_is_told_why(server, body, headers, status, words):
     got, reply = server.post(SAME, body, headers)
     assert got == status and words in reply["error"], reply
+
+
+def test_requests_with_the_same_json_each_get_their_own_answer_or_refusal(server):
+    with Client(server.http) as client:
+        for step in range(3):
+            a, b = np.float32([[1, 2, 3]]) + step, np.float32([[7, 5, 3]]) * step
+            body, headers = binary_request({"b": b, "a": a})
+            assert_same(client.send("add", body, headers)["gap"], a - b)
+            for wrong, words in ((body + b"1234", "ends in 4 bytes"), (body[:-4], "8 bytes are left")):
+                with pytest.raises(RefusedError, match=words):
+                    client.send("add", wrong, headers)
+            assert_same(
+                client.infer("reshaped", {"x": np.full((2, 4), step, "f")})["y"], np.full((2, 1), 4 * step, "f")
+            )
+            named = client.infer("namer", {"x": np.float32([[0.5, step]])})
+            assert named["name"].item() == (b"right" if step else b"left")
+            kept = client.infer("positive", {"x": a - 2})["y"]
+            assert kept.ravel().tolist() == list(range(1, step + 2))
 
 
 def test_unknown_paths_and_methods(server):

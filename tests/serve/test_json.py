@@ -1,7 +1,10 @@
 """Large tensors take a faster parser. It must accept and refuse just what the plain one does."""
 
 import json
+import os
+import signal
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,14 +12,24 @@ from hypothesis import strategies as st
 
 from graphkiln.errors import InputError
 from graphkiln.serve.front.json_data import to_array
-from graphkiln.serve.front.json_text import Numbers, dumps, json_numbers, parse_object
+from graphkiln.serve.front.json_text import dumps, json_numbers, parse_object
+from graphkiln.serve.front.lists import numbers, reader
+from graphkiln.serve.front.lists.numbers import Numbers
+from graphkiln.serve.front.lists.piece import read_piece
 from graphkiln.serve.tfserving.rest_bodies import encode_predict
+from tests.serve.launch import wait_for
 
 PADDING = " " * 10_000  # so that any document counts as large
 
 
+@pytest.fixture(autouse=True)
+def short_lists_in_small_pieces(monkeypatch):
+    monkeypatch.setattr(numbers, "_LONG_BYTES", 200)
+    monkeypatch.setattr(numbers, "PIECE_BYTES", 70)
+
+
 def outcome(data, dtype, lazy, note="[,]"):
-    text = f'{{"note": "{note}", "data": {json.dumps(data)}}}{PADDING}'
+    text = f'{{"note": "{note}", "data": {data if isinstance(data, str) else json.dumps(data)}}}{PADDING}'
     try:
         array = to_array("x", parse_object(memoryview(text.encode()), lazy)["data"], np.dtype(dtype))
     except InputError as error:
@@ -26,8 +39,93 @@ def outcome(data, dtype, lazy, note="[,]"):
 
 def test_a_tensor_is_not_made_into_python_numbers():
     text = json.dumps({"instances": [{"x": np.ones((40, 40, 3)).tolist()}] * 2}).encode()
-    numbers = parse_object(memoryview(text), lazy_numbers=True)["instances"][1]["x"]
-    assert isinstance(numbers, Numbers) and numbers.shape == (40, 40, 3)
+    tensor = parse_object(memoryview(text), lazy_numbers=True)["instances"][1]["x"]
+    assert isinstance(tensor, Numbers) and tensor.values.shape == (40, 40, 3)
+
+
+@pytest.mark.parametrize("piece_bytes", [70, 20_000])
+@pytest.mark.parametrize("layout", [{}, {"separators": (",", ":")}, {"indent": 2}], ids=["spaced", "tight", "indented"])
+@pytest.mark.parametrize("shape", [(3000,), (3000, 1), (1, 1, 3000), (2, 500, 3), (30, 1, 50, 2)], ids=str)
+def test_every_value_is_exact_however_the_list_is_cut(monkeypatch, shape, layout, piece_bytes):
+    monkeypatch.setattr(numbers, "PIECE_BYTES", piece_bytes)
+    integers = np.random.default_rng(0).integers(-(2**63), 2**63, shape)
+    for array in (integers, (integers & ~(1 << 52)).view(np.float64)):
+        text = json.dumps({"data": array.tolist()}, **layout).encode()
+        values = parse_object(memoryview(text), lazy_numbers=True)["data"].values
+        assert (values.shape, values.dtype, values.tobytes()) == (shape, array.dtype, array.tobytes())
+
+
+@settings(max_examples=600, deadline=None, derandomize=True)
+@given(
+    st.sampled_from([(120,), (120, 1), (2, 20, 3)]),
+    st.lists(st.tuples(st.integers(0, 700), st.integers(0, 3), st.text('[],"{}: 1.-e', max_size=3)), max_size=3),
+)
+def test_both_parsers_agree_on_damaged_text(shape, edits):
+    text = json.dumps(np.arange(120).reshape(shape).tolist())
+    for at, length, new in edits:
+        text = text[: at % len(text)] + new + text[at % len(text) + length :]
+    assert outcome(text, "float32", lazy=True) == outcome(text, "float32", lazy=False)
+
+
+def test_a_comma_or_bracket_out_of_place_is_seen_wherever_a_cut_falls():
+    text = json.dumps(np.arange(120).reshape(2, 20, 3).tolist(), separators=(",", ":"))
+    for at in range(len(text) - 1):
+        for damaged in (text[:at] + text[at + 1] + text[at] + text[at + 2 :], text[:at] + "," + text[at:]):
+            assert outcome(damaged, "int32", lazy=True) == outcome(damaged, "int32", lazy=False)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        '{"a": "LIST", "b": LIST}',
+        r'{"a": "\"LIST\"", "b": LIST}',
+        '{"a": Infinity, "b": LIST}',
+        '{"a": "Infinity", "b": LIST, "c": [-Infinity, 1]}',
+        '{"a": "LIST", "b": Infinity}',
+        '{"a": LIST, "a": 1}',
+        '{"a": ["b", LIST, LIST, "c", LIST]}',
+        '{"a": -LIST}',
+        '{"a": LIST LIST}',
+        "{LIST: 1}",
+        '{"a": LIST',
+    ],
+)
+def test_a_list_counts_only_where_it_is_a_value(template):
+    text = memoryview((template.replace("LIST", str([*range(200)])) + PADDING).encode())
+
+    def read(lazy):
+        try:
+            return json.dumps(parse_object(text, lazy), default=Numbers.as_list)
+        except InputError as error:
+            return str(error)
+
+    assert read(lazy=True) == read(lazy=False)
+
+
+def test_a_second_reader_changes_no_value_whether_it_works_stalls_or_dies(monkeypatch, caplog):
+    second, read_here = reader.SecondReader(), []
+    monkeypatch.setattr(reader, "read_piece", lambda text: read_here.append(text) or read_piece(text))
+    random = np.random.default_rng(0)
+
+    def has_help():
+        read_here.clear()
+        arrays = [random.integers(0, 10, (9000, 2)) * scale for scale in (1, 0.5) * 4]
+        pieces = second.read([json.dumps(array.tolist()).encode() for array in arrays])
+        for piece, array in zip(pieces, arrays, strict=True):
+            assert piece.values.tobytes() == array.tobytes() and piece.punctuation == b"[%b[,]]" % (b"[,]," * 8999)
+        return len(read_here) < len(arrays)
+
+    try:
+        wait_for(has_help)
+        second.process.send_signal(signal.SIGSTOP)
+        os.waitpid(second.process.pid, os.WUNTRACED)
+        assert not has_help()
+        second.process.send_signal(signal.SIGCONT)
+        wait_for(has_help)
+    finally:
+        second.process.kill()
+        second.process.wait()
+    assert not has_help() and not has_help() and caplog.text.count("has ended") == 1
 
 
 STRAYS = [None, True, "1", 1.5, -1, 300, 2**63, 2**64, 1e39, float("nan"), [], [1], [[1]], [1, 2, 3, 4], {}, {"a": [1]}]
@@ -36,7 +134,7 @@ STRAYS = [None, True, "1", 1.5, -1, 300, 2**63, 2**64, 1e39, float("nan"), [], [
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(
     st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=3), st.sampled_from(STRAYS)), max_size=2),
-    st.sampled_from(["float32", "float16", "float64", "uint8", "int64", "uint64", "bool"]),
+    st.sampled_from(["float32", "float16", "float64", "uint8", "int64", "uint64", "bool", ml_dtypes.bfloat16]),
 )
 def test_both_parsers_agree(changes, dtype):
     data = (np.arange(3 * 50 * 3).reshape(3, 50, 3) % 100).tolist()
@@ -62,7 +160,8 @@ def test_both_parsers_agree_on_a_flat_list(stray, note):
 )
 def test_both_parsers_agree_on_what_is_beside_a_tensor(rest):
     text = memoryview(f'{{"data": {[*range(200)]}, {rest}}}{PADDING}'.encode())
-    assert parse_object(text, lazy_numbers=True) == parse_object(text)
+    document = parse_object(text, lazy_numbers=True)
+    assert json.dumps(document, default=Numbers.as_list) == json.dumps(parse_object(text))
 
 
 def test_ragged_lists_with_the_right_count_are_refused():

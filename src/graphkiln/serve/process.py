@@ -8,6 +8,8 @@ import logging
 import os
 import platform
 import resource
+import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -32,9 +34,7 @@ _EXPECTED_FILES = 4096
 def run(main: Coroutine[Any, Any, T]) -> T:
     # A thread that wants the interpreter waits 5 ms by default, which is ten runs of a GPU engine.
     sys.setswitchinterval(0.0002)
-    if _GLIBC:  # Or each large body is fresh memory, whose page faults cost more than receiving it.
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
+    keep_freed_memory()
     with suppress(ValueError, OSError):  # The usual 1,024 files would run out before a queue is full.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -42,6 +42,13 @@ def run(main: Coroutine[Any, Any, T]) -> T:
         os.close(fcntl.fcntl(2, fcntl.F_DUPFD, min(most, _EXPECTED_FILES) - 1))
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         return runner.run(main)
+
+
+def keep_freed_memory() -> None:
+    """Or each large body is fresh memory, whose page faults cost more than receiving it."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
 
 
 def tidy_memory() -> None:
@@ -67,6 +74,19 @@ async def in_daemon_thread(function: Callable[..., T], *arguments: Any) -> T:
 
     threading.Thread(target=work, name="build", daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def start_module(name: str, *descriptors: int) -> subprocess.Popen[bytes]:
+    """Run one of our modules in a process of its own. It inherits the files, and gets their numbers as arguments."""
+    command = [sys.executable, "-P", "-m", name, *map(str, descriptors)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, env=environment)
+
+
+def leave_stopping_to_parent() -> None:
+    """A terminal or systemd signals every process of the server, but only the first knows when all is answered."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
 
 
 def start_logging(settings: Settings) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.serve.errors import printable
-from graphkiln.serve.front.json_text import MAX_DEPTH, Numbers
+from graphkiln.serve.front.json_text import MAX_DEPTH
+from graphkiln.serve.front.lists.numbers import Numbers
 from graphkiln.signature import STRING, type_name
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 _ELEMENT_KINDS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}}
-_WIDEST = {"i": np.dtype(np.int64), "u": np.dtype(np.uint64), "f": np.dtype(np.float64)}
 _REQUIRED: Any = object()
 
 
@@ -46,7 +46,7 @@ def to_array(name: str, data: Any, dtype: np.dtype, to_bytes: Callable[[Any], by
     while (kinds := set(map(type, level))) and kinds <= {list, Numbers}:
         if Numbers in kinds:
             if (wide := _read_numbers(level, dtype)) is not None:
-                return _narrow(name, wide.reshape(*shape, *level[0].shape), dtype)
+                return _narrow(name, wide.reshape(*shape, *level[0].values.shape), dtype)
             level = [item.as_list() if type(item) is Numbers else item for item in level]
         if len(set(map(len, level))) > 1:
             raise InputError(f"The data of input {name!r} is ragged: its lists differ in length.")
@@ -67,12 +67,12 @@ def to_array(name: str, data: Any, dtype: np.dtype, to_bytes: Callable[[Any], by
 
 
 def _read_numbers(level: list[Any], dtype: np.dtype) -> np.ndarray | None:
-    if dtype.kind not in _WIDEST or not all(type(item) is Numbers and item.shape == level[0].shape for item in level):
+    if not all(type(item) is Numbers and item.values.shape == level[0].values.shape for item in level):
         return None
-    arrays = [item.read(_WIDEST[dtype.kind]) for item in level]
-    if any(array is None for array in arrays):
-        return None
-    return arrays[0] if len(arrays) == 1 else np.stack(arrays)
+    wide = level[0].values if len(level) == 1 else np.stack([item.values for item in level])
+    if dtype.kind in "iu":
+        return wide if wide.dtype.kind == "i" else None
+    return None if dtype.kind in "bO" else wide.astype(np.float64, copy=False)
 
 
 def _narrow(name: str, wide: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -10,7 +10,8 @@ from graphkiln.errors import InputError, listing
 from graphkiln.serve.core.batching import Arrays
 from graphkiln.serve.files.models_config import serving
 from graphkiln.serve.front.json_data import member, shown, text_bytes, to_array
-from graphkiln.serve.front.json_text import Numbers, json_numbers
+from graphkiln.serve.front.json_text import json_numbers
+from graphkiln.serve.front.lists.numbers import Numbers
 from graphkiln.serve.tfserving.tensors import with_context
 from graphkiln.signature import STRING, TensorSpec, shape_text
 

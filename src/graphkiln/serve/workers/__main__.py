@@ -1,7 +1,6 @@
 """A worker: it answers on the server's ports until the core closes their channel."""
 
 import asyncio
-import signal
 import socket
 import sys
 from typing import Any
@@ -38,6 +37,5 @@ async def _main(connection: int, shared_memory: int) -> None:
 
 
 if __name__ == "__main__":
-    for stop in (signal.SIGINT, signal.SIGTERM):  # A terminal or systemd signals every process. The core drains us.
-        signal.signal(stop, signal.SIG_IGN)
+    process.leave_stopping_to_parent()
     process.run(_main(*map(int, sys.argv[1:])))

@@ -5,13 +5,13 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from typing import Any
 
 from graphkiln.serve.core.catalog import Catalog, Servable
 from graphkiln.serve.core.core import Core, Tallies
 from graphkiln.serve.errors import UnavailableError
+from graphkiln.serve.process import start_module
 from graphkiln.serve.settings import Settings
 from graphkiln.serve.workers.channel import Channel, new_shared_memory
 
@@ -27,11 +27,8 @@ class Worker:
     async def open_for_inference(self) -> None:
         ours, theirs = socket.socketpair()
         shared_memory = new_shared_memory()
-        inherited = (theirs.fileno(), shared_memory)
-        command = [sys.executable, "-P", "-m", __package__, *map(str, inherited)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self._process = subprocess.Popen(command, pass_fds=inherited, stdin=subprocess.DEVNULL, env=environment)
+            self._process = start_module(__package__, theirs.fileno(), shared_memory)
         channel = Channel(shared_memory, lends_slots=False)
         os.close(shared_memory)
         channel.target = self._core
