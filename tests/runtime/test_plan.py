@@ -26,7 +26,7 @@ class FakeAccelerator:
         self.calls = []
 
     def objection(self, node):
-        return "it has no kernel for Sin" if node.op_type == "Sin" else None
+        return f"it has no kernel for {node.op_type}" if node.op_type in ("Loop", "Sin") else None
 
     def runner(self, graph):
         assert not any(node.domain for node in graph)

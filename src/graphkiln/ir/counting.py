@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection
 
-from onnx_ir import Value
+from onnx_ir import Node, Value
 
+from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count
 from graphkiln.ir.sizes import holds_only_sizes, sizes_of
 from graphkiln.ir.values import Dim, constant_of, fresh_name, made_by, operands, shape_of
 
@@ -21,6 +22,27 @@ def round_count(go: Value, go_on: Value, next_counts: Collection[Value]) -> Dim:
         return later.pop()
     numbers = [limit for limit in later or () if isinstance(limit, int)]
     return max(min(numbers), 1) if first == set() and numbers and later == set(numbers) else fresh_name("n")
+
+
+def counters(loop: Node) -> dict[Value, Value]:
+    """The inputs of a finished loop's body that are counters, each with its next value."""
+    body = bodies(loop)["body"]
+    variables = list(zip(operands(loop)[1:], body.inputs, _results(loop)[1:], strict=False))[: carried_count(loop)]
+    return {current: following for first, current, following in variables if is_counter(first, current, following)}
+
+
+def fixed_rounds(node: Node) -> int | None:
+    """If it is a loop that runs the same number of rounds in every call."""
+    if (node.domain, node.op_type) != (CONTROL, LOOP):
+        return None
+    rounds = round_count(operands(node)[0], _results(node)[0], list(counters(node).values()))
+    return rounds if isinstance(rounds, int) else None
+
+
+def _results(loop: Node) -> list[Value]:
+    """Each output of a graph is a copy."""
+    ends = (value.producer() for value in bodies(loop)["body"].outputs)
+    return [operands(end)[0] for end in ends if end]
 
 
 def _limits(go: Value, is_count: Callable[[Value], bool]) -> set[Dim] | None:

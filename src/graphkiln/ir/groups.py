@@ -20,6 +20,7 @@ POOLS = _ops("AveragePool MaxPool")
 CONVOLUTIONS = _ops("Conv ConvTranspose")
 HEAVY = CONVOLUTIONS | {"MatMul"}
 """Where a network's time goes, and what a GPU or a narrower type is for."""
+RECURRENT = _ops("GRU LSTM RNN")
 RESHAPES = _ops("Reshape Squeeze Unsqueeze")
 """These keep every element and its order."""
 PICKERS = RESHAPES | {"MaxPool", "Slice", "Split", "Transpose"}

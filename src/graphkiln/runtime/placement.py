@@ -1,16 +1,17 @@
 """Decide where each node can run, and say why of each that is not on the accelerator."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import groups
 from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count
+from graphkiln.ir.counting import counters
 from graphkiln.ir.effects import ASSERT, IN_TENSORFLOW, READ_STATE, STATEFUL_IN_TENSORFLOW, WRITE_STATE
 from graphkiln.ir.values import HOST, constant_of, dtype_of, operands, optional_operand, shape_of
-from graphkiln.runtime import rounds
+from graphkiln.runtime import rounds, unrolling
 from graphkiln.runtime.backend import Accelerator
 from graphkiln.runtime.suppression import suppressions_in
 from graphkiln.signature import STRING
@@ -26,8 +27,16 @@ _SMALLEST_MATRIX_IN_LOOP = 2**20  # elements
 class Placement:
     where: str
     """`CPU`, `PYTHON`, or an accelerator's name."""
-    why: str = ""
+    reason: str = ""
     """For a node that is not on the fastest device at hand."""
+    advice: str = field(default="", compare=False)
+
+    @property
+    def why(self) -> str:
+        return "; ".join(filter(None, (self.reason, self.advice)))
+
+    def unless(self, obstacle: str) -> "Placement":
+        return replace(self, advice=obstacle or "no change is needed")
 
 
 HOST_OP = Placement(PYTHON, "this op runs only in Python; to do without it, cut the model with --inputs or --outputs")
@@ -43,12 +52,8 @@ LIST_OP = Placement(
 )
 HOST_BODY = Placement(PYTHON, "its body has ops that run in Python, so Python steps through it; see those ops")
 THREADED_BODY = Placement(PYTHON, "it decodes pictures, one on each core; to do without it, feed pixels with --inputs")
-HEAVY_BODY = Placement(
-    PYTHON, "Python steps through it so that its heavy layers can run on the GPU; no change is needed"
-)
-LIGHT_BODY = Placement(
-    CPU, "it is a branch or loop with no layer worth a trip to the GPU; unrolled, it would join the work around it"
-)
+HEAVY_BODY = Placement(PYTHON, "Python steps through it so that its heavy layers can run on the GPU")
+LIGHT_BODY = Placement(CPU, "no layer in this branch or loop is worth a trip to the GPU and back")
 SIZED_BY_DATA = Placement(
     CPU, "the shape of its result depends on the data, and GPU kernels are built for a shape; give it constant sizes"
 )
@@ -75,6 +80,8 @@ class Survey:
     graph: Graph
     is_repeated: bool = False
     """Whether it lies within a loop."""
+    is_unrolled: bool = False
+    """Whether it is the body of a loop that the accelerator would write out."""
     placements: dict[Node, Placement] = field(default_factory=dict)
     heavy: set[Node] = field(default_factory=set)
     """The layers on the accelerator that make a trip there worth while."""
@@ -133,7 +140,8 @@ class _Surveyor:
             return ERRATIC_INPUT
         if any(dtype_of(value) == STRING for value in (*operands(node), *node.outputs)):
             return STRINGS
-        if self._found.is_repeated and node.op_type.startswith("Gather") and operands(node)[0].is_graph_input():
+        is_stepped = self._found.is_repeated and not self._found.is_unrolled
+        if is_stepped and node.op_type.startswith("Gather") and operands(node)[0].is_graph_input():
             return ROW_OF_CAPTURED
         if self._computes_sizes(node) and (node in self._folded or self._is_foldable(node)):
             self._folded.add(node)
@@ -145,18 +153,41 @@ class _Surveyor:
         return Placement(self._accelerator.name)
 
     def _place_control(self, node: Node) -> Placement:
+        accelerator, obstacle = self._accelerator, ""
+        is_candidate = accelerator and unrolling.is_worth_unrolling(node) and not accelerator.objection(node)
+        if accelerator and is_candidate and not (obstacle := self._unroll(node, accelerator)):
+            return Placement(accelerator.name)
         halves = rounds.split(node) if node.op_type == LOOP else None
         inner = {name: self._survey_body(node, body) for name, body in (halves or bodies(node)).items()}
         within = [placement for each in inner.values() for placement in each.placements.values()]
+        stepped = [each for each in within if each.where == PYTHON]
         has_complex = any(dtype_of(value).kind == "c" for value in (*operands(node), *node.outputs))
-        if has_complex or any(each.where == PYTHON and each != HEAVY_BODY for each in within):
+        if has_complex or any(each != HEAVY_BODY for each in stepped):
             placement = THREADED_BODY if halves else HOST_BODY
-        elif HEAVY_BODY in within or any(each.heavy for each in inner.values()):
-            placement = HEAVY_BODY
+        elif stepped or any(each.heavy for each in inner.values()):
+            placement = HEAVY_BODY.unless(obstacle)
         else:
-            return LIGHT_BODY if self._accelerator else Placement(CPU)
+            return LIGHT_BODY.unless(obstacle) if accelerator else Placement(CPU)
         self._found.steps[node] = inner
         return placement
+
+    def _unroll(self, loop: Node, accelerator: Accelerator) -> str:
+        """Give the whole loop to the accelerator, or say what stands in the way."""
+        if obstacle := unrolling.obstacle(loop):
+            return obstacle
+        body, carried = bodies(loop)["body"], carried_count(loop)
+        pairs = list(zip(operands(loop)[1:], body.inputs, strict=True))
+        changes_shape = any(shape_of(inner) != shape_of(outer) for outer, inner in pairs[:carried])
+        if changes_shape or self._unsteady(operands(loop)) or any(node.domain for node in body):
+            return unrolling.MIXED
+        sizes = {inner for outer, inner in pairs[carried:] if self._is_size(outer) and self._is_folded(outer)}
+        found = _Surveyor(Survey(body, True, is_unrolled=True, sizes={*counters(loop), *sizes}), accelerator).run()
+        if any(each.where != accelerator.name for each in found.placements.values()):
+            return unrolling.MIXED
+        self._found.heavy.add(loop)
+        self._folded.add(loop)
+        self._found.sizes.update(itertools.compress(loop.outputs, (each in found.sizes for each in body.outputs[1:])))
+        return ""
 
     def _survey_body(self, node: Node, body: Graph) -> Survey:
         found = Survey(body, self._found.is_repeated or node.op_type == LOOP)
@@ -196,26 +227,23 @@ class _Surveyor:
 
     def _is_foldable(self, node: Node) -> bool:
         """Not if a size comes from the CPU, as that of a tensor of strings does."""
-        sources = (value.producer() for value in operands(node) if constant_of(value) is None)
-        return reads_only_shape(node) or all(
-            source in self._folded and self._found.placements[source].where != CPU for source in sources
-        )
+        return reads_only_shape(node) or all(map(self._is_folded, operands(node)))
+
+    def _is_folded(self, value: Value) -> bool:
+        if (source := value.producer()) is None:
+            return constant_of(value) is not None or (self._found.is_unrolled and value in self._found.sizes)
+        return source in self._folded and self._found.placements[source].where != CPU
 
     def _is_heavy(self, node: Node) -> bool:
-        if node.op_type not in groups.HEAVY:
-            return False
-        if node.op_type in groups.CONVOLUTIONS or not self._found.is_repeated:
-            return True
-        return max(_known_elements(shape_of(value) or ()) for value in operands(node)) >= _SMALLEST_MATRIX_IN_LOOP
-
-
-def _known_elements(shape: Sequence[int | str]) -> int:
-    return math.prod(size for size in shape if isinstance(size, int))
+        smallest = _SMALLEST_MATRIX_IN_LOOP if self._found.is_repeated else 0
+        return node.op_type in groups.RECURRENT or unrolling.is_layer_of(node, smallest)
 
 
 def feeding_geometry(graph: Graph) -> set[Node]:
     found: set[Node | None] = set()
     for node in reversed(graph):
+        if node.domain == CONTROL:  # it gives only sizes that follow from its counters
+            found.discard(node)
         values = operands(node) if node in found and not reads_only_shape(node) else geometry_operands(node)
         found.update(value.producer() for value in values)
     return set(filter(None, found))

@@ -13,7 +13,9 @@ from onnx_ir import Graph, Node, Value
 
 from graphkiln.errors import ModelError
 from graphkiln.ir import Builder, groups
-from graphkiln.ir.replay import Known, replay
+from graphkiln.ir.bodies import bodies, carried_count
+from graphkiln.ir.counting import fixed_rounds
+from graphkiln.ir.replay import Known, copy_node, replay
 from graphkiln.ir.values import (
     attributes,
     constant_of,
@@ -47,13 +49,7 @@ def rows_stay_apart(graph: Graph, row_shapes: Sequence[Sequence[int] | None], ot
     """`row_shapes` has the shape of one row of each input, or None for an input that all rows share, as in `others`."""
     try:
         proof = _Proof([_typed_at(batch, graph, row_shapes, others) for batch in _BATCHES])
-        suppressions = suppressions_in(graph)
-        within = {node for each in suppressions.values() for node in each.nodes}
-        for node in graph:
-            if node in suppressions:
-                proof.check_suppression(node)
-            elif node not in within:
-                proof.check(node)
+        proof.check_all(graph)
         return all((rows := proof.rows(v)) and not rows.axis and rows.shape[0] == _BATCHES[0] for v in graph.outputs)
     except (_NotProvedError, ModelError):
         return False
@@ -74,8 +70,28 @@ def _typed_at(
             copies[value] = new_constant(other)
         else:
             copies[value] = op.input(dtype_of(value), other if row is None else (batch, *row))
-    replay(op, graph, copies)
+
+    def visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
+        """The body of a loop is typed once, for a round of which only the shapes are known."""
+        if not (rounds := fixed_rounds(node)):
+            return copy_node(op, node, inputs)
+        body, count, given = bodies(node)["body"], carried_count(node), list(filter(None, inputs[1:]))
+        current = [op.input(dtype_of(value), static_shape(value)) for value in given[:count]]
+        copies.update(zip(body.inputs, (*current, *given[count:]), strict=True))
+        replay(op, body, copies, visit)
+        results = [copies[value] for value in body.outputs[1:]]
+        if list(map(_shape, results[:count])) != list(map(_shape, current)):
+            raise _NotProvedError
+        return [*current, *(op.input(dtype_of(row), (rounds, *_shape(row))) for row in results[count:])]
+
+    replay(op, graph, copies, visit)
     return copies
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    if (shape := static_shape(value)) is None:
+        raise _NotProvedError
+    return shape
 
 
 class _Proof:
@@ -83,8 +99,8 @@ class _Proof:
         self._probes = probes
 
     def rows(self, value: Value) -> _Rows | None:
-        small, large = (static_shape(probe[value]) for probe in self._probes)
-        if small is None or large is None or len(small) != len(large):
+        small, large = (_shape(probe[value]) for probe in self._probes)
+        if len(small) != len(large):
             raise _NotProvedError
         axes = [axis for axis in range(len(small)) if small[axis] != large[axis]]
         if not axes:
@@ -96,7 +112,18 @@ class _Proof:
     def constant(self, value: Value | None) -> np.ndarray | None:
         return None if value is None else constant_of(self._probes[0][value])
 
-    def check(self, node: Node) -> None:
+    def check_all(self, graph: Graph) -> None:
+        suppressions = suppressions_in(graph)
+        within = {node for each in suppressions.values() for node in each.nodes}
+        for node in graph:
+            if node in suppressions:
+                self._check_suppression(node)
+            elif fixed_rounds(node):
+                self._check_loop(node)
+            elif node not in within:
+                self._check(node)
+
+    def _check(self, node: Node) -> None:
         if all(self.constant(value) is not None for value in node.outputs) and not node.outputs[0].is_graph_output():
             return  # it is judged where it is used
         geometry = geometry_operands(node)
@@ -112,7 +139,12 @@ class _Proof:
         if not (test and all(result and test(self, node, sources, result) for result in results)):
             raise _NotProvedError
 
-    def check_suppression(self, node: Node) -> None:
+    def _check_loop(self, loop: Node) -> None:
+        if not all(map(self._ignores_batch, operands(loop)[: 1 + carried_count(loop)])):
+            raise _NotProvedError
+        self.check_all(bodies(loop)["body"])
+
+    def _check_suppression(self, node: Node) -> None:
         """It lists the survivors of all pictures together, but gives each picture its own."""
         boxes, scores, *limits = map(self.rows, operands(node))
         is_by_picture = boxes and scores and not boxes.axis and not scores.axis and not any(limits)
@@ -181,6 +213,10 @@ def _matmul(proof: _Proof, node: Node, sources: _Sources, result: _Rows) -> bool
     return not summed
 
 
+def _recurrent(proof: _Proof, node: Node, sources: _Sources, result: _Rows) -> bool:
+    return sources[0] is not None and sources[0].axis == 1 and not any(sources[1:4])
+
+
 def _same_place(source: _Rows | None, result: _Rows) -> bool:
     return source is not None and source.axis == result.axis and source.shape[source.axis] == result.shape[result.axis]
 
@@ -198,6 +234,7 @@ _TESTS: dict[str, _Test] = {
     **dict.fromkeys(("Concat", "Split"), _along_another_axis(0)),
     **dict.fromkeys(groups.RESHAPES, _reshape),
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _always),
+    **dict.fromkeys(groups.RECURRENT, _recurrent),
     "Gather": _gather,
     "MatMul": _matmul,
     "Pad": lambda proof, node, sources, result: _same_place(sources[0], result),

@@ -119,9 +119,8 @@ def _result_of(node: Node) -> _Result | None:
 
 def _total_at(end: Node, start: Node) -> int | None:
     if end.op_type == "Gather":
-        is_real = made_by(operands(end)[1].producer().inputs[0], "Less")  # type: ignore[union-attr]
-        ranks = constant_of(is_real and is_real.inputs[0])
-        return None if ranks is None else len(ranks)
+        shape = shape_of(end.outputs[0]) or (None, None)
+        return shape[1] if isinstance(shape[1], int) else None
     return _number(end.inputs[1] if end.op_type == "Min" else start.inputs[2])
 
 

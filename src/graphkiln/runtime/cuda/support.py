@@ -4,6 +4,7 @@ from onnx_ir import Node
 
 from graphkiln.ir import groups
 from graphkiln.ir.values import constant_of, dtype_of, operands
+from graphkiln.runtime import unrolling
 from graphkiln.runtime.cuda.fusion.fuser import FUSED_OPS
 from graphkiln.runtime.cuda.kernels.tactic import Target
 from graphkiln.runtime.cuda.kernels.types import BFLOAT16, FLOAT8, is_floating
@@ -33,6 +34,9 @@ def objection(node: Node, target: Target) -> str | None:
         return "this GPU has no BF16; build the engine in fp16"
     if node.op_type == "Pow" and not is_floating(first):
         return "the GPU has no kernel for powers of integers"
+    if node.op_type in groups.RECURRENT:
+        is_worth_it = unrolling.is_worth_unrolling(node)
+        return unrolling.obstacle(node) or None if is_worth_it else "its matrices are too small to gain from the GPU"
     if node.op_type == "TopK":
         if (k := constant_of(node.inputs[1])) is None or k.item() > _MOST_SELECTED:
             return f"the GPU finds the top k only for a constant k of up to {_MOST_SELECTED:,}"

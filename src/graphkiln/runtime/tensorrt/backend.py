@@ -47,6 +47,8 @@ class TensorRtBackend:
         self._runners: weakref.WeakSet[SegmentRunner] = weakref.WeakSet()
 
     def objection(self, node: Node) -> str | None:
+        if node.domain:
+            return "TensorRT is given no branches or loops"
         values = (*operands(node), *node.outputs)
         odd = [dtype.name for dtype in map(dtype_of, values) if dtype.name not in _TYPES]
         if odd:

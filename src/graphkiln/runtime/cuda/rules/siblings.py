@@ -1,5 +1,6 @@
 """Layers that read the same tensor become one wider layer: Inception's projections, and query, key and value."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -8,7 +9,7 @@ from onnx_ir import Graph, Node, Value
 
 from graphkiln.ir import Builder
 from graphkiln.ir.builder import remove_unused
-from graphkiln.ir.values import attributes, constant_of, dtype_of, operands, origin
+from graphkiln.ir.values import attributes, constant_of, dtype_of, new_constant, operands, origin
 from graphkiln.rewrite.driver import only_use
 from graphkiln.runtime.cuda.fusion.fuser import ELEMENTWISE
 from graphkiln.runtime.cuda.geometry import fixed_shape
@@ -28,11 +29,12 @@ def merge_siblings(graph: Graph) -> None:
                 and fixed_shape(node.outputs[0])[_axis(node)] % _WHOLE_VECTORS == 0
             ):
                 families[node.inputs[0], _form(node), weights.shape[2:], weights.dtype].append(node)
-    op = Builder(graph, may_grow=True)
+    op, join = Builder(graph, may_grow=True), functools.cache(_joined_weights)  # a loop's rounds share their weights
     for layers in families.values():
         if len(layers) > 1:
             op.before, op.origin = layers[0], origin(layers[0])
-            _merge(op, layers)
+            parts = (operands(layer)[1] for layer in layers)
+            _merge(op, layers, join(int(layers[0].op_type == "MatMul"), *parts))
     remove_unused(graph)
 
 
@@ -58,13 +60,15 @@ def _form(node: Node) -> Hashable:
     return node.op_type, repr(attributes(node)), len(node.inputs)
 
 
-def _merge(op: Builder, layers: Sequence[Node]) -> None:
+def _joined_weights(axis: int, *weights: Value) -> Value:
+    return new_constant(np.concatenate([np.asarray(constant_of(each)) for each in weights], axis))
+
+
+def _merge(op: Builder, layers: Sequence[Node], weights: Value) -> None:
     first, axis, parts = layers[0], _axis(layers[0]), [layer.outputs[0] for layer in layers]
     widths = [fixed_shape(part)[axis] for part in parts]
     shape = list(fixed_shape(parts[0]))
     shape[axis] = sum(widths)
-    arrays = [np.asarray(constant_of(layer.inputs[1])) for layer in layers]
-    weights = np.concatenate(arrays, axis=0 if first.op_type == "Conv" else 1)
     [whole] = op.emit(
         first.op_type, [first.inputs[0], weights], attributes(first), types=[(dtype_of(parts[0]), tuple(shape))]
     )
