@@ -8,6 +8,8 @@ from graphkiln.precision import Calibration
 from graphkiln.signature import ShapeRange
 from graphkiln.verify import Report
 
+DECODERS = THREADS, NVJPEG = "threads", "nvjpeg"
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -24,3 +26,5 @@ class Recipe:
     report: Report | None = None
     """None for a model that was only loaded."""
     calibration: Calibration | None = None
+    decoder: str = THREADS
+    """For JPEG files. Only a build chooses another, since it changes their pixels."""

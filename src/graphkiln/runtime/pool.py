@@ -1,24 +1,43 @@
-"""Blocks of host memory that calls borrow in turn, since pinning a new one takes milliseconds."""
+"""Blocks of memory that calls borrow in turn, since a new one of pinned or GPU memory takes milliseconds."""
 
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
+_SPARES = 3
+_LARGEST_SPARE = 32 << 20  # bytes
 
 
 class Pool:
-    """It has as many blocks as there have been calls at once."""
+    """A block is an array or a tensor of bytes. There are as many as there have been calls at once."""
 
-    def __init__(self, allocate: Callable[[int], np.ndarray]) -> None:
-        self._allocate, self._idle = allocate, list[np.ndarray]()
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate, self._lock = allocate, threading.Lock()
+        self._idle = deque[Any]()
+        self.give_back = self._idle.append  # with no lock, as the collector may call it while that is held
 
-    def take(self, nbytes: int) -> np.ndarray:
-        """At least so many bytes."""
-        try:
-            if len(block := self._idle.pop()) >= nbytes:
-                return block
-        except IndexError:
-            pass
+    def take(self, nbytes: int) -> Any:
+        """At least so many bytes. If no idle block has them, one gives way to a larger."""
+        with self._lock:
+            for _ in range(len(self._idle)):
+                if len(block := self._idle.pop()) >= nbytes:
+                    return block
+                self._idle.appendleft(block)
+            if self._idle:
+                self._idle.pop()
         return self._allocate(1 << (nbytes - 1).bit_length())
 
-    def give_back(self, block: np.ndarray) -> None:
-        self._idle.append(block)
+    def lend(self, nbytes: int) -> Any:
+        """Just so many, which come back when the object that is returned is dropped."""
+        part = (block := self.take(nbytes))[:nbytes]
+        weakref.finalize(part, self.give_back, block).atexit = False
+        return part
+
+    def add_spares(self) -> None:
+        """So that the first calls that overlap find blocks too."""
+        with self._lock:
+            sizes = [len(block) for block in self._idle.copy()]
+            for _ in range(1 + _SPARES - len(sizes) if sizes else 0):
+                self._idle.appendleft(self._allocate(min(max(sizes), _LARGEST_SPARE)))

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from onnx_ir import Graph, Node, Value
 
@@ -54,17 +54,19 @@ class SideBySide(Generic[Given, Result]):
 
     def __call__(self, rounds: Iterator[Given]) -> list[Result]:
         first = list(itertools.islice(rounds, 2))
+        if len(first) < 2:
+            return list(map(self._function, first))
         queue = _Queue(itertools.chain(first, rounds), self._timed)
         helpers: list[Future[None]] = []
         try:
             while queue.is_open:
-                if self._is_heavy and len(first) > 1 and not helpers:
+                if self._is_heavy and not helpers:
                     helpers = [_pool().submit(queue.run_all) for _ in range(usable_cores() - 1)]
                 queue.run_next()
         finally:
             queue.is_open = False
             wait([helper for helper in helpers if not helper.cancel()])  # one that has not begun is not waited for
-        return [outcome.result() for outcome in queue.outcomes]
+        return queue.results()
 
     def _timed(self, given: Given) -> Result:
         start = time.thread_time()
@@ -76,26 +78,34 @@ class SideBySide(Generic[Given, Result]):
 class _Queue(Generic[Given, Result]):
     def __init__(self, rounds: Iterator[Given], function: Callable[[Given], Result]) -> None:
         self._rounds, self._function, self._lock = rounds, function, threading.Lock()
-        self.outcomes: list[Future[Result]] = []
+        self._results: list[Any] = []
+        self._errors: dict[int, Exception] = {}
         self.is_open = True
+
+    def results(self) -> list[Result]:
+        """Or the first round's error. That is let go of, since a cycle would keep the rounds' memory in use."""
+        try:
+            if self._errors:
+                raise self._errors[min(self._errors)]
+        finally:
+            self._errors.clear()
+        return self._results
 
     def run_all(self) -> None:
         while self.is_open:
             self.run_next()
 
     def run_next(self) -> None:
-        outcome: Future[Result] = Future()
         try:
             with self._lock:
-                self.outcomes.append(outcome)
+                index = len(self._results)
                 if (given := next(self._rounds, None)) is None:
-                    self.outcomes.pop()
                     self.is_open = False
                     return
-            outcome.set_result(self._function(given))
+                self._results.append(None)
+            self._results[index] = self._function(given)
         except Exception as error:
-            outcome.set_exception(error)
-            self.is_open = False
+            self._errors[index], self.is_open = error, False
 
 
 @functools.cache

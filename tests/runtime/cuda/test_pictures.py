@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
+import simplejpeg
 
 import graphkiln
 from graphkiln.engine.bench import measure
-from graphkiln.errors import InputError
+from graphkiln.engine.inspection import inspect
+from graphkiln.errors import DeviceError, InputError, VerificationError
 from graphkiln.runtime.cuda.device.compiler import Binary, compile_all
 from graphkiln.runtime.cuda.sampler import Sampler
 from graphkiln.runtime.cuda.workshop import Workshop
 from graphkiln.runtime.pictures import reading
+from graphkiln.runtime.pool import Pool
 from tests.support.answers import assert_same
 from tests.support.control import FORMS, in_form
 from tests.support.graphs import tensorflow_answers, trace
@@ -115,7 +118,7 @@ def is_sampled(engine):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", PREPARATIONS)
 def test_a_map_becomes_one_batch(loaded, device, name, form, monkeypatch):
-    monkeypatch.setattr(reading.PictureReader, "_plainly", None)
+    monkeypatch.setattr(reading.PictureReader, "_plainly", pytest.fail)
     assert is_sampled(loaded(in_form(form, mapped(PREPARATIONS[name])), device + "-library" * (form == "v1")))
 
 
@@ -127,7 +130,7 @@ def test_a_single_file(loaded, device, name):
 @pytest.mark.parametrize("name", ["resnet", "framed"])
 def test_every_kind_of_file_and_those_too_large_to_send_whole(loaded, device, name, monkeypatch):
     monkeypatch.setattr(reading, "_LARGEST_WHOLE", 6000)
-    monkeypatch.setattr(reading.PictureReader, "_plainly", None)
+    monkeypatch.setattr(reading.PictureReader, "_plainly", pytest.fail)
     small, large, stray = photo(12, 13), photo(70, 90), FILES[0][:20] + b"\0\0" + FILES[0][20:]
     kinds = [("JPEG", None), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", None), ("PNG", "P"), ("GIF", None)]
     files = [saved(pixels, *kind) for pixels in (small, large) for kind in kinds]
@@ -200,6 +203,51 @@ def test_a_saved_engine_is_prepared_without_a_file_and_its_kernel_compiles(loade
     assert is_sampled(engine) and run(engine, FILES[:1])[0].shape == (1, 9, 8, 3)
     sampler = engine.accelerator.workshop.memory.sampler(engine.executor.plan.segments[0].sampling)
     assert [type(each) for each in compile_all(sampler.kernels)] == [Binary]
+
+
+class FakeDecoder:
+    """The interpreter's memory is the host's. It takes every other file, and its pixels are `error` too bright."""
+
+    def __init__(self, error):
+        self.pool, self.count, self.error = Pool(None), 0, error
+
+    def __call__(self, files, sizes):
+        taken = (index for index, size in enumerate(sizes) if size and not index % 2)
+        pixels = {at: simplejpeg.decode_jpeg(files[at], fastdct=True) + np.uint8(self.error) for at in taken}
+        self.count += sum(files[index] is not reading.blank_file() for index in pixels)
+        return reading.Decoded({index: each.ctypes.data for index, each in pixels.items()}, pixels)
+
+
+@pytest.mark.interpreter
+def test_nvjpeg_is_used_only_where_a_build_has_verified_it(loaded, tmp_path, monkeypatch, caplog):
+    from graphkiln.runtime.cuda.device.interpreter import Interpreter
+
+    def build(files=FILES, device="interpreter"):
+        samples = None if files is None else [{"x0": files}]
+        options = {"outputs": "y0", "decoder": "nvjpeg", "precision": "fp32", "reference": "graph"}
+        return graphkiln.build(tmp_path / "model.pb", samples=samples, device=device, **options)
+
+    [want] = run(loaded(mapped(resnet), "cpu"), FILES)
+    for device in ("cpu", "interpreter", "interpreter-library"):
+        with pytest.raises(DeviceError):
+            build(device=device)
+    with monkeypatch.context() as patch:
+        patch.setattr(Interpreter, "jpeg_decoder", lambda self: FakeDecoder(9))
+        assert graphkiln.load(tmp_path / "model.pb", outputs="y0", device="interpreter").decoder == "threads"
+        with pytest.raises(VerificationError):
+            build()
+        with pytest.raises(InputError, match="Give --samples"):
+            build(None)
+        with pytest.raises(InputError, match="none of the samples is a baseline JPEG"):
+            build(np.array([saved(photo(seed=seed), "PNG") for seed in range(3)], object))
+        patch.setattr(Interpreter, "jpeg_decoder", lambda self: FakeDecoder(0))
+        build().save(path := tmp_path / "model.engine")
+        engine = graphkiln.load(path, device="interpreter")
+        assert_same(*run(engine, FILES), want)
+        assert (engine.decoder, engine.accelerator.decoder.count) == ("nvjpeg", 3)
+        assert "nvJPEG" in str(engine.report) and "nvJPEG" in str(inspect(path, device="interpreter").segments[0])
+    assert_same(*run(graphkiln.load(path, device="interpreter"), FILES), want)
+    assert "built for nvJPEG, but decodes on threads" in caplog.text
 
 
 def test_bench_shows_the_decoding_and_the_resize(loaded, device):

@@ -85,8 +85,16 @@ def test_threads_each_get_their_own_answer(device):
 def test_large_and_strided_arrays_are_copied_whole(device):
     ours, reference = on_both(lambda net: net.Neg(net.given(1, 700_001)), f"{device}-library")
     x = np.random.default_rng(0).random((5, 700_001), np.float32)
-    for given in (x, x[::-1]):
+    for given in (x, x[::-1], x[:2], x[:4:2]):
         np.testing.assert_array_equal(*ours([given]), *reference([given]))
+
+
+def test_a_padded_input_that_goes_up_directly_between_two_that_are_staged(device):
+    ours, reference = on_both(
+        lambda net: net.Mul(net.Sub(net.given(1, 1), net.given(1, 30_001)), net.given(1, 1)), f"{device}-library"
+    )
+    call = [np.random.default_rng(seed).random((5, size), np.float32) for seed, size in enumerate([1, 30_001, 1])]
+    np.testing.assert_array_equal(*ours(call), *reference(call))
 
 
 @pytest.mark.parametrize("kernels", ["", "-library"])
@@ -103,16 +111,34 @@ def test_bad_data_is_refused_and_leaves_no_trace(device, kernels):
         assert_same(*ours([good]), *reference([good]))
 
 
+def tinted(net):
+    tint, file = net.given(1, 3), net.input(np.dtype(object), ())
+    options = {"formats": "JPEG PNG", "frames": "only", "channels": 3, "dtype": "uint8"}
+    [x] = net.emit("DecodeImage", [file], options, types=[(np.dtype(np.uint8), [None, None, 3])], domain=HOST)
+    x = net.Transpose(net.cast(net.Unsqueeze(x, [0]), np.float32), perm=[0, 3, 1, 2])
+    x = net.Resize(x, None, None, [1, 3, 19, 23], mode="linear", coordinate_transformation_mode="half_pixel")
+    return net.Conv(net.Mul(x, net.reshape(tint, [1, 3, 1, 1])), np.eye(3, dtype=np.float32)[..., None, None])
+
+
+@pytest.mark.gpu
+def test_nvjpeg_gives_nearly_the_same_pixels_and_leaves_other_files_to_the_host():
+    accelerator, graph = open_accelerator("cuda", "fp32"), (net := Net()).finish([tinted(net)])
+    try:
+        accelerator.use_decoder()
+    except DeviceError as error:
+        pytest.skip(str(error))
+    ours, reference, white = Executor(graph, accelerator), Executor(graph, None), np.ones((1, 3), np.float32)
+    kinds = [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"mode": "L"}]
+    for number, options in enumerate([*kinds, {"progressive": True}, {"mode": "CMYK"}], 1):
+        call = [white, np.array(saved(photo(97 * number, 131), "JPEG", **options), object)]
+        assert np.abs(ours(call)[0] - reference(call)[0]).mean() < (2 if number <= len(kinds) else 1e-3)
+        assert accelerator.decoder.count == min(number, len(kinds))
+    with pytest.raises(InputError, match="truncated"):
+        ours([white, np.array(saved(photo(), "JPEG")[:-300], object)])
+
+
 @pytest.mark.parametrize("kernels", ["", "-library"])
 def test_threads_each_get_their_own_picture_beside_another_input(device, kernels):
-    def tinted(net):
-        tint, file = net.given(1, 3), net.input(np.dtype(object), ())
-        options = {"formats": "JPEG PNG", "frames": "only", "channels": 3, "dtype": "uint8"}
-        [x] = net.emit("DecodeImage", [file], options, types=[(np.dtype(np.uint8), [None, None, 3])], domain=HOST)
-        x = net.Transpose(net.cast(net.Unsqueeze(x, [0]), np.float32), perm=[0, 3, 1, 2])
-        x = net.Resize(x, None, None, [1, 3, 19, 23], mode="linear", coordinate_transformation_mode="half_pixel")
-        return net.conv(net.Mul(x, net.reshape(tint, [1, 3, 1, 1])), 4, 1, 1, relu=False)
-
     ours, reference = on_both(tinted, device + kernels)
     assert ours.plan.segments[0].sampling
     sizes = np.random.default_rng(0).integers(1, 300, (200 if device == "cuda" else 6, 2))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from graphkiln.errors import InputError
+from graphkiln.runtime.cores import usable_cores
 from graphkiln.runtime.cuda.device.interface import Copy, Device, Placed, Replay, rounded_up
 from graphkiln.runtime.cuda.fusion import Fused
 from graphkiln.runtime.cuda.kernels.checks import checks_of
@@ -15,8 +16,10 @@ from graphkiln.runtime.cuda.memory import Memory
 from graphkiln.runtime.cuda.schedule import Schedule
 from graphkiln.runtime.pictures.reading import Pictures
 
-_LEAST_SHARE = 1 << 20  # bytes that are worth waking a thread for
-_COPYING_THREADS = 4
+_DIRECT = range(256 << 10, 8 << 20)
+"""The bytes of an input that the driver stages faster than we do, as it sends one part while it copies the next."""
+_LEAST_SHARE = 2 << 20  # bytes that are worth waking a thread for
+_COPYING_THREADS = 8
 _COPIERS = ThreadPoolExecutor(_COPYING_THREADS - 1, "graphkiln-copy")
 
 
@@ -59,10 +62,13 @@ class Program:
         """The staging memory has the layout of the arena's start, so neighbours go up in one copy."""
         copies, replays, start = list[Copy](), list[Replay](), 0
         for index, (array, placed) in enumerate(zip(arrays, self._inputs, strict=True)):
-            if isinstance(array, Pictures):
-                copy, replay = self.sampler(index, array)
+            if isinstance(array, Pictures) or self._goes_directly(array, placed):
+                if isinstance(array, Pictures):
+                    copy, replay = self.sampler(index, array)
+                    replays.append(replay)
+                else:
+                    copy = self._address + placed.start, array
                 copies += [copy, (self._address + start, staging[start : placed.start])]
-                replays.append(replay)
                 start = placed.start + rounded_up(placed.view.buffer.nbytes)
                 continue
             place = np.ndarray(placed.view.shape, placed.view.dtype, staging, placed.start)
@@ -77,13 +83,19 @@ class Program:
         copies.append((self._address + start, staging[start : self._faults[2] + 8 * len(self._checks)]))
         return [copy for copy in copies if copy[1].size], [*replays, self.replay]
 
+    def _goes_directly(self, array: np.ndarray, placed: Placed) -> bool:
+        """That holds up other calls, so on a busy GPU an input is staged, which overlaps with their work."""
+        if array.nbytes not in _DIRECT or self._device.is_busy or not array.flags.c_contiguous:
+            return False
+        return array.dtype == placed.view.dtype and (array.shape == placed.view.shape or not self._checks)
+
     def _faults_in(self, staging: np.ndarray) -> np.ndarray:
         return np.ndarray(*self._faults[:2], staging, self._faults[2])
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     """One core copies more slowly than the bus, and for a large batch more slowly than the GPU computes."""
-    count = min(source.nbytes // _LEAST_SHARE, _COPYING_THREADS)
+    count = min(source.nbytes // _LEAST_SHARE, _COPYING_THREADS, usable_cores())
     if count < 2 or not source.flags.c_contiguous:
         target[...] = source
         return target

@@ -15,6 +15,7 @@ from graphkiln.runtime.cuda.device.compiler import Binary, Kernel, compile_all
 from graphkiln.runtime.cuda.device.driver import OUT_OF_MEMORY, checked
 from graphkiln.runtime.cuda.device.graphs import Function, Graph, Library
 from graphkiln.runtime.cuda.device.interface import Copy, Replay, Step, rounded_up
+from graphkiln.runtime.cuda.device.nvjpeg import NvJpeg
 from graphkiln.runtime.cuda.kernels.tactic import Target
 from graphkiln.runtime.cuda.store import Store
 
@@ -48,6 +49,7 @@ class Gpu:
         self._queueing = threading.Lock()
         self._functions: dict[Kernel, Function] = {}
         self._events = list[Any]()  # those that no call is waiting for
+        self.is_busy, self._last = False, None  # with the event of the call that was queued last
         self._clock = [checked(cu.cuEventCreate(0)) for _ in range(2)]
 
     def allocate(self, nbytes: int) -> torch.Tensor:
@@ -102,6 +104,9 @@ class Gpu:
             checked(cu.cuEventSynchronize(end))
             return checked(cu.cuEventElapsedTime(start, end)) / 1000 / repeats
 
+    def jpeg_decoder(self) -> NvJpeg:
+        return NvJpeg(self._enter, self.allocate)
+
     def pinned(self, nbytes: int) -> np.ndarray:
         self._enter()
         try:
@@ -117,6 +122,7 @@ class Gpu:
             done = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         stream, (source, results) = self._stream, down
         with self._queueing:
+            self.is_busy, self._last = True, done
             for address, memory in up:
                 checked(cu.cuMemcpyHtoDAsync(address, memory.ctypes.data, memory.nbytes, stream))
             for replay in replays:
@@ -124,6 +130,7 @@ class Gpu:
             checked(cu.cuMemcpyDtoHAsync(results.ctypes.data, source, results.nbytes, stream))
             checked(cu.cuEventRecord(done, stream))
         checked(cu.cuEventSynchronize(done))
+        self.is_busy = self.is_busy and self._last is not done
         self._events.append(done)
 
     def _enter(self) -> None:

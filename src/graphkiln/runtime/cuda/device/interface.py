@@ -11,6 +11,7 @@ from graphkiln.runtime.cuda.device.compiler import Kernel
 from graphkiln.runtime.cuda.kernels.plain_ops import torch_type
 from graphkiln.runtime.cuda.kernels.tactic import Call, Target
 from graphkiln.runtime.cuda.views import View, channels_last
+from graphkiln.runtime.pictures.reading import GpuDecoder
 
 Replay = Callable[[], None]
 """Queues recorded work."""
@@ -53,6 +54,8 @@ class Step:
 class Device(Protocol):
     name: str
     target: Target
+    is_busy: bool
+    """Whether a call is running, as far as can be told with no lock."""
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """A block of bytes, with anything in them."""
@@ -67,6 +70,9 @@ class Device(Protocol):
 
     def seconds(self, replay: Replay, repeats: int) -> float:
         """The device's time for one replay."""
+
+    def jpeg_decoder(self) -> GpuDecoder:
+        """Raises `DeviceError` if it has none."""
 
     def pinned(self, nbytes: int) -> np.ndarray:
         """Host memory that is copied at the bus's speed."""

@@ -24,14 +24,14 @@ def shape(data: bytes) -> tuple[int, int, int]:
 
 
 def size_if_ordinary(data: bytes) -> tuple[int, int] | None:
-    """The height and the width of a JPEG whose header is sound, and that is not in inks."""
+    """The height and the width of a JPEG whose header is sound, and that is in grey or in YCbCr."""
     import simplejpeg
 
     try:
         height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, LookupError):
         return None
-    return None if _COMPONENTS.get(colors) == 4 else (height, width)
+    return (height, width) if colors in ("Gray", "YCbCr") else None
 
 
 def decode(
