@@ -26,6 +26,7 @@ PADDING = " " * 10_000  # so that any document counts as large
 def short_lists_in_small_pieces(monkeypatch):
     monkeypatch.setattr(numbers, "_LONG_BYTES", 200)
     monkeypatch.setattr(numbers, "PIECE_BYTES", 70)
+    monkeypatch.setattr(numbers, "_WINDOW_BYTES", 90)
 
 
 def outcome(data, dtype, lazy, note="[,]"):
@@ -77,16 +78,17 @@ def test_a_comma_or_bracket_out_of_place_is_seen_wherever_a_cut_falls():
 @pytest.mark.parametrize(
     "template",
     [
-        '{"a": "LIST", "b": LIST}',
-        r'{"a": "\"LIST\"", "b": LIST}',
+        '{"a": ": LIST", "b": LIST}',
+        r'{"a": "\": LIST\"", "b": LIST}',
         '{"a": Infinity, "b": LIST}',
         '{"a": "Infinity", "b": LIST, "c": [-Infinity, 1]}',
-        '{"a": "LIST", "b": Infinity}',
+        '{"a": ": LIST", "b": Infinity}',
         '{"a": LIST, "a": 1}',
         '{"a": ["b", LIST, LIST, "c", LIST]}',
         '{"a": -LIST}',
         '{"a": LIST LIST}',
-        "{LIST: 1}",
+        '{"a": ["b": LIST]}',
+        '{"a": {"b": 1}: LIST}',
         '{"a": LIST',
     ],
 )
@@ -110,7 +112,7 @@ def test_a_second_reader_changes_no_value_whether_it_works_stalls_or_dies(monkey
     def has_help():
         read_here.clear()
         arrays = [random.integers(0, 10, (9000, 2)) * scale for scale in (1, 0.5) * 4]
-        pieces = second.read([json.dumps(array.tolist()).encode() for array in arrays])
+        pieces = second.read([[json.dumps(array.tolist()).encode()] for array in arrays])
         for piece, array in zip(pieces, arrays, strict=True):
             assert piece.values.tobytes() == array.tobytes() and piece.punctuation == b"[%b[,]]" % (b"[,]," * 8999)
         return len(read_here) < len(arrays)

@@ -17,7 +17,7 @@ _STAND_IN = "Infinity"
 
 def parse_object(text: memoryview, lazy_numbers: bool = False) -> dict[str, Any]:
     """With `lazy_numbers`, long lists of numbers come as `Numbers`."""
-    document = _parse_tensors(bytes(text)) if lazy_numbers and len(text) > _LARGE_BYTES else None
+    document = _parse_tensors(text) if lazy_numbers and len(text) > _LARGE_BYTES else None
     if document is None:
         document = _parse_plainly(text)
     if not isinstance(document, dict):
@@ -38,16 +38,17 @@ def _parse_plainly(text: memoryview) -> Any:
         raise InputError(f"The request's JSON is nested more than {MAX_DEPTH} deep.") from None
 
 
-def _parse_tensors(text: bytes) -> Any:
+def _parse_tensors(text: memoryview) -> Any:
     """The document, or None if it needs the plain parser: for an unusual value, or for the words of an error."""
     if not (lists := list(long_lists(text))):
         return None
-    edges = [0, *(edge for each in lists for edge in (each.start, each.end)), len(text)]
-    outline = _STAND_IN.encode().join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    starts, ends, tensors = zip(*lists, strict=True)
+    between = zip((0, *ends), (*starts, len(text)), strict=True)
+    outline = _STAND_IN.encode().join(text[start:end] for start, end in between)
     if outline.count(_STAND_IN.encode()) > len(lists):
         return None
     # The standard library asks what each such word stands for, in order. It does not ask about one within a string.
-    waiting = lists[::-1]
+    waiting = list(reversed(tensors))
 
     def constant(word: str) -> Any:
         return waiting.pop() if word == _STAND_IN else float(word)

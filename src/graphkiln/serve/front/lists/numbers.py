@@ -17,54 +17,64 @@ from graphkiln.serve.front.lists.piece import PIECE_BYTES
 from graphkiln.serve.front.lists.reader import read_pieces
 
 _LONG_BYTES = 2 << 10
+_WINDOW_BYTES = 64 << 10  # A memoryview has no `find`, and a copy of this size stays in the processor's cache.
 _MAX_RANK = 32
-_OPENING = re.compile(rb"[\[\s]*")
+_STOPS = b'"}'  # One of them follows each value of an object.
+_OPENING = re.compile(rb"\s*:\s*(\[[\[\s]*)")
 _CUT = re.compile(rb"\d[\]\s]*,")
 
 
 class Numbers:
-    def __init__(self, values: np.ndarray, text: bytes, start: int, end: int) -> None:
+    def __init__(self, values: np.ndarray, text: memoryview) -> None:
         self.values = values
         """In the shape of the lists. They are int64 if all are written as integers that fit, and else float64."""
-        self._text, self.start, self.end = text, start, end
+        self._text = text
 
     def as_list(self) -> list[Any]:
-        return json.loads(self._text[self.start : self.end])
+        return json.loads(bytes(self._text))
 
 
 class _Cut(NamedTuple):
     at: int
-    """The place of a comma, or of the edge of the whole list."""
+    """The place of a comma, or the one just outside the whole list."""
     depth: int
     """How many lists are open there."""
 
 
-def long_lists(text: bytes) -> Iterator[Numbers]:
-    """Each lies between two quotes that are far apart. Those that are close are skipped many at a time."""
-    at = 0
-    while at < len(text):
-        stop = _next(text, b'"', at, len(text))
-        if stop - at >= _LONG_BYTES // 2 and (start := text.find(b"[", text.rfind(b'"', 0, at) + 1, stop)) >= 0:
-            end = text.rfind(b"]", start, _next(text, b"}", start, stop)) + 1
-            if end - start >= _LONG_BYTES and (values := _read(text, start, end)) is not None:
-                yield Numbers(values, text, start, end)
-        at = stop + _LONG_BYTES // 2
+def long_lists(text: memoryview) -> Iterator[tuple[int, int, Numbers]]:
+    """Those that are values of objects, each with its start and its end."""
+    for start, stop in _long_stretches(text):
+        if opening := _OPENING.match(text, start, stop):
+            start, end = opening.start(1), stop - _LONG_BYTES + bytes(text[stop - _LONG_BYTES : stop]).rfind(b"]") + 1
+            if (values := _read(text[start:end], opening[1].count(b"["))) is not None:
+                yield start, end, Numbers(values, text[start:end])
 
 
-def _next(text: bytes, mark: bytes, start: int, stop: int) -> int:
-    return found if (found := text.find(mark, start, stop)) >= 0 else stop
+def _long_stretches(text: memoryview) -> Iterator[tuple[int, int]]:
+    """From one stop to the next. Stops that are close together are passed many at a time."""
+    start = 0
+    while start + _LONG_BYTES <= len(text):
+        if passed := max(map(bytes(text[start : start + _LONG_BYTES]).rfind, _STOPS)) + 1:
+            start += passed
+        else:
+            yield start, (start := _next_stop(text, start + _LONG_BYTES))
 
 
-def _read(text: bytes, start: int, end: int) -> np.ndarray | None:
-    opening = _OPENING.match(text, start)
-    assert opening
-    rank, cuts = opening[0].count(b"["), [_Cut(start - 1, 0)]
-    while comma := _CUT.search(text, cuts[-1].at + PIECE_BYTES, end):
+def _next_stop(text: memoryview, start: int) -> int:
+    for at in range(start, len(text), _WINDOW_BYTES):
+        if found := [place for place in map(bytes(text[at : at + _WINDOW_BYTES]).find, _STOPS) if place >= 0]:
+            return at + min(found)
+    return len(text)
+
+
+def _read(text: memoryview, rank: int) -> np.ndarray | None:
+    cuts = [_Cut(-1, 0)]
+    while comma := _CUT.search(text, cuts[-1].at + PIECE_BYTES):
         cuts.append(_Cut(comma.end() - 1, rank - comma[0].count(b"]")))
     if rank > _MAX_RANK or any(cut.depth < 1 for cut in cuts[1:]):
         return None
-    spans, whole = list(pairwise([*cuts, _Cut(end, 0)])), memoryview(text)
-    texts = (b"".join([b"[" * first.depth, whole[first.at + 1 : last.at], b"]" * last.depth]) for first, last in spans)
+    spans = list(pairwise([*cuts, _Cut(len(text), 0)]))
+    texts = [(b"[" * first.depth, text[first.at + 1 : last.at], b"]" * last.depth) for first, last in spans]
     parts, marks = [], []
     for (first, last), piece in zip(spans, read_pieces(texts), strict=True):
         if piece is None:

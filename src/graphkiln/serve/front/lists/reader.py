@@ -14,7 +14,6 @@ import struct
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 
 import numpy as np
 
@@ -31,12 +30,24 @@ _SLOT_BYTES = 6 * _TEXT_BYTES  # Two bytes of text give at most eight of values,
 _TASK = struct.Struct(f"<Q{_SLOTS}I")  # round, and the length of the text in each slot
 _DONE = struct.Struct("<QIcII")  # round, slot, the values' type, and the bytes of values and of punctuation
 
+Text = Sequence[bytes | memoryview]
+"""In parts, which are joined only where they are read."""
 
-def read_pieces(texts: Iterator[bytes]) -> Iterator[Piece | None]:
-    """It belongs to one thread."""
-    while some := list(islice(texts, 2 * _SLOTS)):
-        is_shared = len(some) >= _FEWEST_PIECES and usable_cores() > 1 and max(map(len, some)) <= _TEXT_BYTES
-        yield from second.read(some) if is_shared and (second := _second_reader()) else map(read_piece, some)
+
+def read_pieces(texts: Sequence[Text]) -> Iterator[Piece | None]:
+    """Only one thread may call it."""
+    for start in range(0, len(texts), 2 * _SLOTS):
+        some = texts[start : start + 2 * _SLOTS]
+        is_shared = len(some) >= _FEWEST_PIECES and max(map(_length, some)) <= _TEXT_BYTES and usable_cores() > 1
+        yield from second.read(some) if is_shared and (second := _second_reader()) else map(_read_here, some)
+
+
+def _length(text: Text) -> int:
+    return sum(map(len, text))
+
+
+def _read_here(text: Text) -> Piece | None:
+    return read_piece(b"".join(text))
 
 
 class SecondReader:
@@ -49,23 +60,25 @@ class SecondReader:
             self._memory = mmap.mmap(shared.fileno(), 0)
             self.process = process.start_module(__name__, theirs.fileno(), shared.fileno())
 
-    def read(self, texts: Sequence[bytes]) -> list[Piece | None]:
+    def read(self, texts: Sequence[Text]) -> list[Piece | None]:
         self._offer(texts[::-1][: len(texts) // 2])
         pieces: list[Piece | None] = []
         finished: dict[int, Piece] = {}
         for slot, text in zip(reversed(range(len(texts))), texts, strict=True):
             if slot < len(texts) // 2:
                 finished.update(self._collect())
-            pieces.append(finished.get(slot) or read_piece(text))
+            pieces.append(finished.get(slot) or _read_here(text))
         self._offer([])  # which ends its work on these
         return pieces
 
-    def _offer(self, texts: Sequence[bytes]) -> None:
+    def _offer(self, texts: Sequence[Text]) -> None:
         self._round += 1
         for slot, text in enumerate(texts):
-            self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + len(text)] = text
+            self._memory.seek(slot * _SLOT_BYTES)
+            for part in text:
+                self._memory.write(part)
         with suppress(OSError):
-            self._socket.send(_TASK.pack(self._round, *map(len, texts), *[0] * (_SLOTS - len(texts))))
+            self._socket.send(_TASK.pack(self._round, *map(_length, texts), *[0] * (_SLOTS - len(texts))))
 
     def _collect(self) -> Iterator[tuple[int, Piece]]:
         with suppress(OSError):  # There are no more for now.
