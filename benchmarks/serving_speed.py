@@ -13,6 +13,7 @@ Other options go to `graphkiln serve`. It needs no TensorFlow.
 
 import argparse
 import multiprocessing
+import socket
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,7 @@ def repeat(call, seconds):
 
 
 def latency(cache, options, passed_on):
+    socket.getaddrinfo("127.0.0.1", 0)  # Python's first look-up imports a codec, which is no time of the server's.
     connect = stock_client if options.tritonclient else plain_client
     samples = {folder.name: read_samples(folder, options.batch) for folder in options.latency}
     with serving(options.latency, options.batch, cache, options, passed_on) as server:

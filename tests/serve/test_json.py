@@ -1,5 +1,6 @@
 """Large tensors take a faster parser. It must accept and refuse just what the plain one does."""
 
+import asyncio
 import json
 import os
 import signal
@@ -11,15 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphkiln.errors import InputError
+from graphkiln.runtime.cores import usable_cores
 from graphkiln.serve.front.json_data import to_array
 from graphkiln.serve.front.json_text import dumps, json_numbers, parse_object
 from graphkiln.serve.front.lists import numbers, reader
-from graphkiln.serve.front.lists.numbers import Numbers
+from graphkiln.serve.front.lists.numbers import Numbers, long_lists
 from graphkiln.serve.front.lists.piece import read_piece
+from graphkiln.serve.front.lists.reader import Reader
 from graphkiln.serve.tfserving.rest_bodies import encode_predict
 from tests.serve.launch import wait_for
-
-PADDING = " " * 10_000  # so that any document counts as large
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +30,16 @@ def short_lists_in_small_pieces(monkeypatch):
     monkeypatch.setattr(numbers, "_WINDOW_BYTES", 90)
 
 
+def parse(text, lazy=True):
+    alone = Reader()
+    alone.second = None
+    return parse_object(memoryview(text), asyncio.run(long_lists(memoryview(text), alone)) if lazy else ())
+
+
 def outcome(data, dtype, lazy, note="[,]"):
-    text = f'{{"note": "{note}", "data": {data if isinstance(data, str) else json.dumps(data)}}}{PADDING}'
+    text = f'{{"note": "{note}", "data": {data if isinstance(data, str) else json.dumps(data)}}}'
     try:
-        array = to_array("x", parse_object(memoryview(text.encode()), lazy)["data"], np.dtype(dtype))
+        array = to_array("x", parse(text.encode(), lazy)["data"], np.dtype(dtype))
     except InputError as error:
         return str(error).partition(" holds ")[0]
     return array.shape, array.tobytes()
@@ -40,7 +47,7 @@ def outcome(data, dtype, lazy, note="[,]"):
 
 def test_a_tensor_is_not_made_into_python_numbers():
     text = json.dumps({"instances": [{"x": np.ones((40, 40, 3)).tolist()}] * 2}).encode()
-    tensor = parse_object(memoryview(text), lazy_numbers=True)["instances"][1]["x"]
+    tensor = parse(text)["instances"][1]["x"]
     assert isinstance(tensor, Numbers) and tensor.values.shape == (40, 40, 3)
 
 
@@ -52,7 +59,7 @@ def test_every_value_is_exact_however_the_list_is_cut(monkeypatch, shape, layout
     integers = np.random.default_rng(0).integers(-(2**63), 2**63, shape)
     for array in (integers, (integers & ~(1 << 52)).view(np.float64)):
         text = json.dumps({"data": array.tolist()}, **layout).encode()
-        values = parse_object(memoryview(text), lazy_numbers=True)["data"].values
+        values = parse(text)["data"].values
         assert (values.shape, values.dtype, values.tobytes()) == (shape, array.dtype, array.tobytes())
 
 
@@ -93,41 +100,66 @@ def test_a_comma_or_bracket_out_of_place_is_seen_wherever_a_cut_falls():
     ],
 )
 def test_a_list_counts_only_where_it_is_a_value(template):
-    text = memoryview((template.replace("LIST", str([*range(200)])) + PADDING).encode())
+    text = memoryview(template.replace("LIST", str([*range(200)])).encode())
 
     def read(lazy):
         try:
-            return json.dumps(parse_object(text, lazy), default=Numbers.as_list)
+            return json.dumps(parse(text, lazy), default=Numbers.as_list)
         except InputError as error:
             return str(error)
 
     assert read(lazy=True) == read(lazy=False)
 
 
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
 def test_a_second_reader_changes_no_value_whether_it_works_stalls_or_dies(monkeypatch, caplog):
-    second, read_here = reader.SecondReader(), []
+    tested, read_here, random = Reader(), [], np.random.default_rng(0)
     monkeypatch.setattr(reader, "read_piece", lambda text: read_here.append(text) or read_piece(text))
-    random = np.random.default_rng(0)
 
-    def has_help():
-        read_here.clear()
-        arrays = [random.integers(0, 10, (9000, 2)) * scale for scale in (1, 0.5) * 4]
-        pieces = second.read([[json.dumps(array.tolist()).encode()] for array in arrays])
+    async def check(count):
+        arrays = [random.integers(0, 10, (2000, 2)) * random.choice([1, 0.5]) for _ in range(count)]
+        arrays[::3] = [array.astype(np.int64) for array in arrays[::3]]
+        pieces = await tested.read([[json.dumps(array.tolist()).encode()] for array in arrays])
         for piece, array in zip(pieces, arrays, strict=True):
-            assert piece.values.tobytes() == array.tobytes() and piece.punctuation == b"[%b[,]]" % (b"[,]," * 8999)
-        return len(read_here) < len(arrays)
+            assert (piece.values.dtype, piece.values.tobytes()) == (array.dtype, array.tobytes())
+            assert piece.punctuation == b"[%b[,]]" % (b"[,]," * 1999)
 
-    try:
-        wait_for(has_help)
-        second.process.send_signal(signal.SIGSTOP)
-        os.waitpid(second.process.pid, os.WUNTRACED)
-        assert not has_help()
-        second.process.send_signal(signal.SIGCONT)
-        wait_for(has_help)
-    finally:
-        second.process.kill()
-        second.process.wait()
-    assert not has_help() and not has_help() and caplog.text.count("has ended") == 1
+    async def has_help():
+        read_here.clear()
+        given_up = asyncio.create_task(check(8))
+        await asyncio.sleep(0)
+        given_up.cancel()
+        await asyncio.gather(check(40), check(5))
+        return len(read_here) < 45
+
+    second = tested.second.process
+    with asyncio.Runner() as runner:
+        try:
+            wait_for(lambda: runner.run(has_help()))
+            second.send_signal(signal.SIGSTOP)
+            os.waitpid(second.pid, os.WUNTRACED)
+            assert not runner.run(has_help())
+            second.send_signal(signal.SIGCONT)
+            wait_for(lambda: runner.run(has_help()))
+        finally:
+            second.kill()
+            second.wait()
+        assert not runner.run(has_help()) and caplog.text.count("has ended") == 1
+
+
+def test_lists_take_turns_until_too_many_wait(monkeypatch):
+    monkeypatch.setattr(reader, "_MAX_WAITING_BYTES", 10)
+    tested, order = Reader(), []
+    tested.second = None
+
+    async def read(number):
+        order.append((await tested.read([[b"[%d]" % number]] * 3))[0].values.item())
+
+    async def read_all():
+        await asyncio.gather(*map(read, range(4)))
+
+    asyncio.run(read_all())
+    assert order == [2, 3, 0, 1]
 
 
 STRAYS = [None, True, "1", 1.5, -1, 300, 2**63, 2**64, 1e39, float("nan"), [], [1], [[1]], [1, 2, 3, 4], {}, {"a": [1]}]
@@ -161,8 +193,8 @@ def test_both_parsers_agree_on_a_flat_list(stray, note):
     ids=["twice", "nul", "deep"],
 )
 def test_both_parsers_agree_on_what_is_beside_a_tensor(rest):
-    text = memoryview(f'{{"data": {[*range(200)]}, {rest}}}{PADDING}'.encode())
-    document = parse_object(text, lazy_numbers=True)
+    text = memoryview(f'{{"data": {[*range(200)]}, {rest}}}'.encode())
+    document = parse(text)
     assert json.dumps(document, default=Numbers.as_list) == json.dumps(parse_object(text))
 
 

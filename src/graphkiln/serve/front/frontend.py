@@ -11,6 +11,7 @@ from graphkiln.serve.core.catalog import Catalog, Method, Servable
 from graphkiln.serve.core.ensemble import run_ensemble
 from graphkiln.serve.core.scheduler import Timing
 from graphkiln.serve.errors import UnauthenticatedError, status_code
+from graphkiln.serve.front.lists.reader import Reader
 from graphkiln.serve.front.statistics import Tally, Trace
 from graphkiln.serve.settings import Settings
 
@@ -24,6 +25,7 @@ class Frontend:
         self.core = core
         """The core itself or, in a worker, a stand-in that forwards each call."""
         self.catalog = Catalog()
+        self.list_reader = Reader()
         self._tallies: dict[int, Tally] = {}
 
     def adopt(self, catalog: Catalog) -> None:

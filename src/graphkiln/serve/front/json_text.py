@@ -1,23 +1,23 @@
 """JSON as text: read without making a Python object of each number in a tensor, and written with every digit."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
 from graphkiln.errors import InputError
-from graphkiln.serve.front.lists.numbers import long_lists
+from graphkiln.serve.front.lists.numbers import Numbers
 
 MAX_DEPTH = 64
 
-_LARGE_BYTES = 8 << 10
 _STAND_IN = "Infinity"
 
 
-def parse_object(text: memoryview, lazy_numbers: bool = False) -> dict[str, Any]:
-    """With `lazy_numbers`, long lists of numbers come as `Numbers`."""
-    document = _parse_tensors(text) if lazy_numbers and len(text) > _LARGE_BYTES else None
+def parse_object(text: memoryview, lists: Sequence[Numbers] = ()) -> dict[str, Any]:
+    """`lists` are those that `long_lists` has read from this text. They take their places in the document."""
+    document = _parse_around(lists, text) if lists else None
     if document is None:
         document = _parse_plainly(text)
     if not isinstance(document, dict):
@@ -38,17 +38,14 @@ def _parse_plainly(text: memoryview) -> Any:
         raise InputError(f"The request's JSON is nested more than {MAX_DEPTH} deep.") from None
 
 
-def _parse_tensors(text: memoryview) -> Any:
+def _parse_around(lists: Sequence[Numbers], text: memoryview) -> Any:
     """The document, or None if it needs the plain parser: for an unusual value, or for the words of an error."""
-    if not (lists := list(long_lists(text))):
-        return None
-    starts, ends, tensors = zip(*lists, strict=True)
-    between = zip((0, *ends), (*starts, len(text)), strict=True)
+    between = zip([0, *(each.end for each in lists)], [*(each.start for each in lists), len(text)], strict=True)
     outline = _STAND_IN.encode().join(text[start:end] for start, end in between)
     if outline.count(_STAND_IN.encode()) > len(lists):
         return None
     # The standard library asks what each such word stands for, in order. It does not ask about one within a string.
-    waiting = list(reversed(tensors))
+    waiting = list(reversed(lists))
 
     def constant(word: str) -> Any:
         return waiting.pop() if word == _STAND_IN else float(word)

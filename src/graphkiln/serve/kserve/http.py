@@ -10,16 +10,23 @@ from graphkiln.serve.files.config import as_dict, triton
 from graphkiln.serve.front.http import Exchange, Route
 from graphkiln.serve.front.json_data import member
 from graphkiln.serve.front.json_text import parse_object
+from graphkiln.serve.front.lists.numbers import long_lists
 from graphkiln.serve.front.reply import Reply, json_reply
 from graphkiln.serve.kserve import inference, management, shared_memory
-from graphkiln.serve.kserve.http_bodies import RAW_HEAD, decode_raw_input, encode_reply, read_inputs
-from graphkiln.serve.kserve.http_repeats import Repeat, recognise
+from graphkiln.serve.kserve.http_bodies import RAW_HEAD, decode_head, decode_raw_input, encode_reply, read_inputs
+from graphkiln.serve.kserve.http_repeats import USUAL_HEAD_BYTES, Repeat, recognise
 
 
 async def _infer(exchange: Exchange, name: str, version: str = "") -> Reply:
     frontend, request, body, json_length, trace = exchange
-    servable = inference.find(frontend, name, version, trace)
-    head = RAW_HEAD if json_length == 0 else recognise(frontend, servable, body, json_length)
+    if json_length is not None and json_length <= USUAL_HEAD_BYTES:
+        servable = inference.find(frontend, name, version, trace)
+        head = recognise(frontend, servable, body[:json_length].tobytes(), len(body)) if json_length else RAW_HEAD
+    else:
+        lists = await long_lists(body[:json_length], frontend.list_reader)
+        servable = inference.find(frontend, name, version, trace)
+        head = decode_head(body[:json_length], lists)
+        del lists  # They are larger than the tensors, and must not wait in the queue with them.
     if isinstance(head, Repeat):
         reply = head.reply(await head.call.run(trace, head.inputs(body)))
     else:

@@ -15,6 +15,7 @@ from graphkiln.serve.front.body import JSON_LENGTH
 from graphkiln.serve.front.frontend import Frontend
 from graphkiln.serve.front.json_data import member, to_array
 from graphkiln.serve.front.json_text import dumps, json_numbers, parse_object
+from graphkiln.serve.front.lists.numbers import Numbers
 from graphkiln.serve.front.reply import JSON_TYPE, Reply
 from graphkiln.serve.kserve.inference import Answer, Parameters, check_input, shaped
 from graphkiln.serve.kserve.shared_memory import place_of
@@ -42,8 +43,8 @@ class Head(NamedTuple):
 RAW_HEAD = Head((), (), {}, "", all_binary=True)
 
 
-def decode_head(text: memoryview) -> Head:
-    document, owner = parse_object(text, lazy_numbers=True), "the request"
+def decode_head(text: memoryview, lists: Sequence[Numbers] = ()) -> Head:
+    document, owner = parse_object(text, lists), "the request"
     inputs: dict[str, _Input] = {}
     for entry in member(document, "inputs", list, owner):
         decoded = _decode_input(entry, inputs)

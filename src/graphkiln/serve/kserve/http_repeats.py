@@ -15,7 +15,7 @@ from graphkiln.serve.front.reply import Reply
 from graphkiln.serve.kserve.http_bodies import Head, decode_head, encode_reply, is_binary, read_inputs
 from graphkiln.serve.kserve.inference import Call
 
-_USUAL_HEAD_BYTES = 2 << 10
+USUAL_HEAD_BYTES = 2 << 10
 
 
 class Repeat:
@@ -49,15 +49,9 @@ class Repeat:
         return reply
 
 
-def recognise(frontend: Frontend, servable: Servable, body: memoryview, json_length: int | None) -> Repeat | Head:
-    """Or what the JSON says, if the request is of another sort."""
-    if json_length is None or json_length > _USUAL_HEAD_BYTES:
-        return decode_head(body[:json_length])
-    return _recognise(frontend, servable, body[:json_length].tobytes(), len(body))
-
-
 @functools.lru_cache(256)
-def _recognise(frontend: Frontend, servable: Servable, text: bytes, body_size: int) -> Repeat | Head:
+def recognise(frontend: Frontend, servable: Servable, text: bytes, body_size: int) -> Repeat | Head:
+    """Or just what the JSON says, if the request is of another sort."""
     head = decode_head(memoryview(text))
     # Strings and bools are not used as they lie, and a region of shared memory can be registered anew.
     is_plain = all(isinstance(each.source, int) and each.dtype.kind not in "Ob" for each in head.inputs)

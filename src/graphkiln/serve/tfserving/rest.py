@@ -6,6 +6,7 @@ from graphkiln.errors import InputError
 from graphkiln.serve.front.http import Exchange, Route
 from graphkiln.serve.front.json_data import member
 from graphkiln.serve.front.json_text import json_numbers, parse_object
+from graphkiln.serve.front.lists.numbers import long_lists
 from graphkiln.serve.front.reply import Reply, json_reply
 from graphkiln.serve.tfserving import methods
 from graphkiln.serve.tfserving.rest_bodies import decode_examples, decode_predict, encode_predict, json_values
@@ -18,12 +19,13 @@ def _wanted(name: str, version: str | None = None, label: str | None = None) -> 
 async def _run(exchange: Exchange, api: str, **model: str) -> Reply:
     frontend, trace = exchange.frontend, exchange.trace
     trace.api = api
+    lists = await long_lists(exchange.body, frontend.list_reader) if api == "predict" else []
     servable = frontend.find(model["name"], methods.resolve(frontend.catalog, *_wanted(**model)), trace)
-    document = parse_object(exchange.body, lazy_numbers=api == "predict")
+    document = parse_object(exchange.body, lists)
     method = servable.method(member(document, "signature_name", str, "the request", ""))
     if api == "predict":
         inputs, by_row = decode_predict(document, method.signature.inputs)
-        del document  # Parsed JSON is many times the size of its tensors, and must not wait in the queue with them.
+        del document, lists  # They are many times the size of the tensors, and must not wait in the queue with them.
         return json_reply(encode_predict(await methods.predict(frontend, trace, method, inputs), by_row))
 
     examples = decode_examples(document, frontend.settings.max_request_bytes)

@@ -2,5 +2,6 @@
 
 numbers  finds them in a text, cuts them into pieces, and checks that they are not ragged
 piece    reads one piece with simdjson
-reader   a second process that takes half of the pieces, since simdjson holds the interpreter's lock
+reader   shares the pieces between this process and a second, since simdjson holds the interpreter's lock
+second   that process
 """

@@ -8,13 +8,14 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkiln.serve.front.lists.piece import PIECE_BYTES
-from graphkiln.serve.front.lists.reader import read_pieces
+from graphkiln.serve.front.lists.reader import Reader
 
 _LONG_BYTES = 2 << 10
 _WINDOW_BYTES = 64 << 10  # A memoryview has no `find`, and a copy of this size stays in the processor's cache.
@@ -24,14 +25,16 @@ _OPENING = re.compile(rb"\s*:\s*(\[[\[\s]*)")
 _CUT = re.compile(rb"\d[\]\s]*,")
 
 
+@dataclass(frozen=True, eq=False)
 class Numbers:
-    def __init__(self, values: np.ndarray, text: memoryview) -> None:
-        self.values = values
-        """In the shape of the lists. They are int64 if all are written as integers that fit, and else float64."""
-        self._text = text
+    values: np.ndarray
+    """In the shape of the lists. They are int64 if all are written as integers that fit, and else float64."""
+    document: memoryview
+    start: int
+    end: int
 
     def as_list(self) -> list[Any]:
-        return json.loads(bytes(self._text))
+        return json.loads(bytes(self.document[self.start : self.end]))
 
 
 class _Cut(NamedTuple):
@@ -41,13 +44,15 @@ class _Cut(NamedTuple):
     """How many lists are open there."""
 
 
-def long_lists(text: memoryview) -> Iterator[tuple[int, int, Numbers]]:
-    """Those that are values of objects, each with its start and its end."""
+async def long_lists(text: memoryview, reader: Reader) -> list[Numbers]:
+    """Those that are values of objects, in order."""
+    found = []
     for start, stop in _long_stretches(text):
         if opening := _OPENING.match(text, start, stop):
             start, end = opening.start(1), stop - _LONG_BYTES + bytes(text[stop - _LONG_BYTES : stop]).rfind(b"]") + 1
-            if (values := _read(text[start:end], opening[1].count(b"["))) is not None:
-                yield start, end, Numbers(values, text[start:end])
+            if (values := await _read(text[start:end], opening[1].count(b"["), reader)) is not None:
+                found.append(Numbers(values, text, start, end))
+    return found
 
 
 def _long_stretches(text: memoryview) -> Iterator[tuple[int, int]]:
@@ -67,7 +72,7 @@ def _next_stop(text: memoryview, start: int) -> int:
     return len(text)
 
 
-def _read(text: memoryview, rank: int) -> np.ndarray | None:
+async def _read(text: memoryview, rank: int, reader: Reader) -> np.ndarray | None:
     cuts = [_Cut(-1, 0)]
     while comma := _CUT.search(text, cuts[-1].at + PIECE_BYTES):
         cuts.append(_Cut(comma.end() - 1, rank - comma[0].count(b"]")))
@@ -76,7 +81,7 @@ def _read(text: memoryview, rank: int) -> np.ndarray | None:
     spans = list(pairwise([*cuts, _Cut(len(text), 0)]))
     texts = [(b"[" * first.depth, text[first.at + 1 : last.at], b"]" * last.depth) for first, last in spans]
     parts, marks = [], []
-    for (first, last), piece in zip(spans, read_pieces(texts), strict=True):
+    for (first, last), piece in zip(spans, await reader.read(texts), strict=True):
         if piece is None:
             return None
         parts.append(piece.values)

@@ -1,5 +1,6 @@
 """Reads a piece of a list, which has been given brackets to make it a list of its own."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ PIECE_BYTES = 192 << 10
 _SHORT_BYTES = 16 << 10
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
+Text = Sequence[bytes | memoryview]
+"""That of a piece, in parts which are joined only where they are read."""
+
 
 class Piece(NamedTuple):
     values: np.ndarray
@@ -19,11 +23,15 @@ class Piece(NamedTuple):
     """The brackets and commas, or nothing if the list holds no other list."""
 
 
+def length_of(text: Text) -> int:
+    return sum(map(len, text))
+
+
 def read_piece(text: bytes) -> Piece | None:
     """None unless it is valid JSON, has a number, and has only numbers and lists."""
     try:
         values = _values(simdjson.Parser().parse(text), may_be_whole=b"." not in text)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, AttributeError):  # The last is for text that is no list.
         return None
     if not len(values):
         return None
