@@ -6,7 +6,7 @@ float32: that costs nothing once a back end has fused it into a layer, and it ke
 constants, box coordinates and ids from overflowing or being rounded.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -47,7 +47,10 @@ def narrowed(graph: Graph, narrow: np.dtype, wide: Collection[str] = ()) -> Grap
         all_narrow = all(dtype_of(value) == narrow for value in floats)
         stays = all_narrow and not node.domain and node.op_type in _EXACT | {"Add", "Concat"}
         working = narrow if stays or node in narrowing else np.float32
-        inputs = [op.cast(new, working) if new in floats else new for new in inputs]
+        rounded = _terms_to_round(node, wide)
+        for index, (old, new) in enumerate(zip(node.inputs, inputs, strict=True)):
+            if new and new in floats:
+                inputs[index] = op.cast(op.cast(new, narrow) if old in rounded else new, working)
         if bodies(node):
             results = copy_with_bodies(op, node, inputs, lambda body: narrowed(body, narrow, wide))
         else:
@@ -74,6 +77,33 @@ def _is_activated(value: Value, heavy: set[Node]) -> bool:
     node = made_by(value, "Gelu", "HardSwish", "Mish", "Mul")
     factors = [each for each in operands(node) if not made_by(each, "HardSigmoid", "Sigmoid")] if node else []
     return len(factors) == 1 and factors[0].producer() in heavy
+
+
+def _terms_to_round(node: Node, wide: Collection[str]) -> list[Value]:
+    """Where a branch of 8-bit matrix products ends in a sum, the terms that a layer makes or reads.
+
+    In float32, a transformer's sums would move more bytes than its layers.
+    """
+    terms = operands(node) if node.op_type == "Add" else []
+    if any(constant_of(each) is not None or made_by(each, "DequantizeLinear") for each in terms):
+        return []
+    made = [each for each in terms if (layer := _8_bit_product_of(each)) and origin(layer) not in wide]
+    read = [each for each in terms if any(reader.op_type == "QuantizeLinear" for reader in _readers_of(each))]
+    return made and made + read
+
+
+def _8_bit_product_of(value: Value) -> Node | None:
+    """Before any bias and reshape."""
+    if (node := made_by(value, "Add", *groups.RESHAPES)) and (
+        node.op_type != "Add" or constant_of(node.inputs[1]) is not None
+    ):
+        return _8_bit_product_of(operands(node)[0])
+    return node if (node := made_by(value, "MatMul")) and made_by(node.inputs[1], "DequantizeLinear") else None
+
+
+def _readers_of(value: Value) -> Iterator[Node]:
+    for node in value.consumers():
+        yield from _readers_of(node.outputs[0]) if node.op_type in groups.RESHAPES else [node]
 
 
 def _is_residual(node: Node, activations: set[Value]) -> bool:

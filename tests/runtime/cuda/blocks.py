@@ -155,6 +155,26 @@ def long_reductions(net):
     return [net.ReduceMax(net.given(1, 23, 29), [1, 2]), net.ReduceMean(net.Abs(net.given(1, 190 * 183)), [1])]
 
 
+@block(kernels=5)
+def bottleneck(net):
+    x = net.conv(net.picture(3, 41, 37, 3), 176, 7, 7, strides=[2, 2])
+    branch = net.conv(net.conv(net.conv(x, 48, 1, 1), 80, 3, 3), 176, 1, 1, relu=False)
+    return net.Relu(net.Add(branch, x))
+
+
+@block(kernels=4)
+def towers(net):
+    x = net.conv(net.picture(2, 19, 23, 2), 64, 1, 1)
+    wide = net.conv(net.conv(x, 32, 1, 1), 48, 2, 5, dilations=[3, 1], pads=[1, 2, 2, 2])
+    return net.conv(net.Concat(net.conv(x, 160, 1, 1), wide, axis=1), 23, 3, 3, strides=[2, 2], same=False)
+
+
+@block(kernels=4)
+def feed_forward(net):
+    x = net.norm(net.given(7, 101, 208))
+    return net.norm(net.Add(x, net.dense(net.Gelu(net.dense(x, 560)), 208)))
+
+
 @block(kernels=3)
 def centred_columns(net):
     """The mean takes several steps, so no tile holds all that is to be centred."""

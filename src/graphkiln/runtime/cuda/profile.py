@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from graphkiln.runtime.cuda.fusion import Group, Kind
-from graphkiln.runtime.cuda.kernels.products import problem_of
+from graphkiln.runtime.cuda.kernels.matrices import problem_of
 from graphkiln.runtime.cuda.kernels.tactic import Target
 from graphkiln.runtime.pictures.reading import Pictures
 

@@ -130,6 +130,8 @@ class Tuner:
 
     def _loadable(self, groups: Sequence[Group], options: list[list[Tactic]]) -> list[list[Tactic]]:
         failures = self._device.load([kernel for tactics in options for tactic in tactics for kernel in tactic.kernels])
+        for reason in set(failures.values()):
+            log.info("A kernel is left out, which may cost speed: %s", reason)
         kept = [[tactic for tactic in tactics if failures.keys().isdisjoint(tactic.kernels)] for tactics in options]
         for group, tactics, left in zip(groups, options, kept, strict=True):
             if not left:

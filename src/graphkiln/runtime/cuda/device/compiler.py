@@ -7,11 +7,22 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import Any, Self
 
 from graphkiln.errors import DeviceError
+from graphkiln.runtime.cuda import background
 
 _IDLE_SECONDS = 20  # after which a worker exits
+
+
+@dataclass(frozen=True)
+class Teams:
+    """For a kernel in Gluon, the language's lower level, whose warps have different jobs."""
+
+    first_warps: int
+    registers: int
+    """For each thread at launch. The teams then share them out."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Kernel:
     capability: int
     contracts: bool
     """Whether a product and a sum may become one instruction."""
+    teams: Teams | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -59,7 +71,7 @@ def compile_all(kernels: Sequence[Kernel]) -> Iterator[Binary | str]:
     settings = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     pool = loky.get_reusable_executor(timeout=_IDLE_SECONDS, env=settings, initializer=os.nice, initargs=(5,))
     try:
-        yield from pool.map(_compile, kernels)
+        yield from background.mapped(pool, _compile, kernels)
     except loky.BrokenProcessPool:
         raise DeviceError("The kernel compiler was killed. The machine may have run out of memory.") from None
 
@@ -67,19 +79,39 @@ def compile_all(kernels: Sequence[Kernel]) -> Iterator[Binary | str]:
 def _compile(kernel: Kernel) -> Binary | str:
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.language.extra import cuda
 
-    names = {"jit": triton.jit, "tl": triton.language, "libdevice": cuda.libdevice, "cuda": cuda}
-    function = kernel.define(names)
-    hints = {(index,): [["tt.divisibility", 16]] for index, aligned in enumerate(kernel.aligned) if aligned}
-    source = ASTSource(function, dict(zip(function.arg_names, kernel.types, strict=True)), attrs=hints)
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": kernel.contracts}
+    if kernel.teams:
+        options |= {"num_warps": kernel.teams.first_warps, "maxnreg": kernel.teams.registers}
     # The language's own cache would keep every intermediate form, at a megabyte for each kernel.
     with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
         triton.knobs.cache.dir = folder
         try:
-            options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": kernel.contracts}
-            compiled = triton.compile(source, GPUTarget("cuda", kernel.capability, 32), options)
+            compiled = triton.compile(_source(kernel), GPUTarget("cuda", kernel.capability, 32), options)
         except Exception as error:
-            return f"{error} {error.__cause__ or ''}"
+            return _first_cause(error)
         return Binary(compiled.asm["cubin"], compiled.metadata.shared)
+
+
+def _source(kernel: Kernel) -> Any:
+    import triton
+    from triton.compiler import ASTSource
+    from triton.language.extra import cuda
+
+    names = {"jit": triton.jit, "tl": triton.language, "libdevice": cuda.libdevice, "cuda": cuda}
+    if kernel.teams:
+        from triton.experimental import gluon
+        from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
+        from triton.experimental.gluon.language.nvidia import hopper
+
+        both = ModuleType("tl")  # so that a tail is the same text at either level
+        vars(both).update(vars(triton.language) | vars(gluon.language))
+        copy = getattr(hopper.async_copy, "async_load", hopper.async_copy.async_copy_global_to_shared)  # as in 3.6
+        names |= {"jit": gluon.jit, "tl": both, "hopper": hopper, "copy_to_shared": copy}
+    function = kernel.define(names)
+    hints = {(index,): [["tt.divisibility", 16]] for index, aligned in enumerate(kernel.aligned) if aligned}
+    return ASTSource(function, dict(zip(function.arg_names, kernel.types, strict=True)), attrs=hints)
+
+
+def _first_cause(error: BaseException) -> str:
+    return _first_cause(error.__cause__) if error.__cause__ else str(error)

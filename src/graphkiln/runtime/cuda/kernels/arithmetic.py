@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from graphkiln.ir.values import attributes, dtype_of, operands
 from graphkiln.runtime.cuda.kernels.types import is_floating, is_narrow_float, literal, stored, widened, working_type
@@ -72,6 +72,8 @@ def expression(node: Node, names: Names, *, ends_narrow: bool) -> str:
     dtype = dtype_of(operands(node)[-1 if node.op_type == "Where" else 0])
     if ends_narrow and node.op_type in _QUICK and working_type(dtype) == "tl.float32":
         return _QUICK[node.op_type](node, names)
+    if node.op_type == "Relu" and _only_becomes_int8(node.outputs[0]):
+        return f"tl.maximum({names[0]}, 0.0)"  # a NaN ends as 0 either way, and this form is free with the rounding
     if is_narrow_float(dtype) and not is_continuous(node):
         names = [widened(stored(str(name), dtype), dtype) for name in names]
     if node.op_type in _SPECIAL:
@@ -82,6 +84,12 @@ def expression(node: Node, names: Names, *, ends_narrow: bool) -> str:
     if node.op_type in ("Max", "Min", "Sum"):
         return functools.reduce(lambda a, b: f"({template.format(a, b)})", map(str, names))
     return template.format(*names, **fields)
+
+
+def _only_becomes_int8(value: Value) -> bool:
+    readers = value.consumers()
+    is_read_so = all(node.op_type == "QuantizeLinear" and dtype_of(node.outputs[0]) == np.int8 for node in readers)
+    return is_read_so and not value.is_graph_output()
 
 
 def divide(a: str | None, b: str | None, dtype: np.dtype) -> str:
@@ -176,6 +184,7 @@ _QUICK: dict[str, Callable[[Node, Names], str]] = {
     "Div": lambda node, names: f"{names[0]} / {names[1]}",
     "Gelu": _quick_gelu,
     "Reciprocal": lambda node, names: f"1 / {names[0]}",
+    "Sigmoid": lambda node, names: f"1 / (1 + tl.exp2({names[0]} * -1.4426950408889634))",
 }
 
 _COMBINE = {"ReduceMax": "largest", "ReduceMin": "smallest", "ReduceProd": "product"}

@@ -20,6 +20,9 @@ SCORE_OPS = tuple(_STEPS)
 """What may be done to the scores before the softmax."""
 WIDEST_HEAD = 128
 
+_HALF_SIDES = [(64, 64), (64, 32), (32, 128), (16, 128), (64, 128), (128, 64), (128, 128)]  # queries and keys
+_LOG2_E = math.log2(math.e)
+
 
 def score_steps(node: Node) -> list[tuple[str, int, int]]:
     """Each step's op, the place of the scores among its operands, and their number. The others are the node's masks."""
@@ -29,9 +32,7 @@ def score_steps(node: Node) -> list[tuple[str, int, int]]:
 
 def attention_tactics(group: Group, target: Target) -> list[Tactic]:
     query, key, *_ = group.indexed[group.nodes[0]]
-    sides = (
-        [(64, 64), (32, 128), (16, 128), (64, 128), (128, 64)] if query.dtype.itemsize == 2 else [(32, 32), (16, 32)]
-    )
+    sides = _HALF_SIDES if query.dtype.itemsize == 2 else [(32, 32), (16, 32)]
     limits = [max(16, power_of_two(size)) for size in (query.shape[-2], key.shape[-1])]
     return [
         Tactic(f"{rows}x{keys}", functools.partial(_calls, group, target, rows, keys))
@@ -94,12 +95,12 @@ def _calls(group: Group, target: Target, rows: int, keys: int) -> list[Call]:
             score = tl.where(j[None, :] < {length}, score, float("-inf"))
             higher = tl.maximum(peak, tl.max(score, 1)[:, None])
             base = tl.where(higher == float("-inf"), 0.0, higher)
-            weight = tl.exp(score - base)
-            decay = tl.exp(peak - base)
+            weight = tl.exp2((score - base) * {_LOG2_E})
+            decay = tl.exp2((peak - base) * {_LOG2_E})
             mass = mass * decay + tl.sum(weight, 1)[:, None]
             total = {product("weight", "value", (None, value), "total * decay")}
             peak = higher
         """)
     tile = Tile(f"[{rows}, {padded_width}]", f"row < {queries}", f"n < {width}")
     Tail(code, group, tile).finish(code.let("total / mass"))
-    return [code.launch("attention", (math.prod(shape[:-2]) * down, 1), warps=4, stages=2)]
+    return [code.launch("attention", (math.prod(shape[:-2]) * down, 1), warps=max(rows // 16, 4), stages=3)]

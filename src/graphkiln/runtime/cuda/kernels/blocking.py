@@ -70,7 +70,8 @@ class Blocking:
         return ceil_div(problem.depth, self.depth * self.splits)
 
 
-def shortlist(problem: Problem, target: Target) -> list[Blocking]:
+def shortlist(problem: Problem, target: Target, *, has_rivals: bool) -> list[Blocking]:
+    """Kernels in teams are the rivals, and they win wherever there are many tiles."""
     ranked = sorted(_feasible(problem, target), key=lambda blocking: _cycles(problem, blocking, target))
     seen: Counter[object] = Counter()
     chosen = []
@@ -81,6 +82,8 @@ def shortlist(problem: Problem, target: Target) -> list[Blocking]:
             chosen.append(blocking)
     is_tiny = problem.operations < 2**20
     chosen = chosen[: 2 if is_tiny else _SHORTLIST if problem.uses_tensor_cores else _SHORTLIST // 3]
+    if has_rivals:
+        return chosen[: 2 if chosen[0].tiles(problem) > 2 * target.processors else _SHORTLIST * 2 // 3]
     if problem.uses_tensor_cores and chosen[0].tiles(problem) > 2 * target.processors and not target.is_interpreted:
         chosen = list(dict.fromkeys(chosen[:6] + _for_many_tiles(problem, target)))
     return chosen

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from graphkiln.ir.values import is_float, operands
-from graphkiln.runtime.cuda.device.compiler import Kernel
+from graphkiln.runtime.cuda.device.compiler import Kernel, Teams
 from graphkiln.runtime.cuda.fusion import Group
 from graphkiln.runtime.cuda.kernels.arithmetic import is_continuous
 from graphkiln.runtime.cuda.kernels.tactic import Launch, Target
 from graphkiln.runtime.cuda.kernels.types import pointer_type, widened
 from graphkiln.runtime.cuda.views import View
+
+ARGUMENTS = "ARGUMENTS"
 
 _LARGEST_32_BIT_BUFFER = 2**30  # bytes, which leaves room for the offsets of a tile that overhangs
 _LARGEST_SMALL_KERNEL = 24 << 20  # bytes
@@ -35,9 +37,13 @@ _FOUR_TO_INT8 = (
     "cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, c; }"
 )
 
+# A byte in the low bits of 2**23 is a float already. The instruction that converts one is eight times as slow.
+_BYTE_AS_FLOAT = "prmt.b32 ${0}, a, 0x4B000000, 0x754{0}; sub.f32 ${0}, ${0}, 8388736.0; "
+_FOUR_FROM_INT8 = "{ .reg .b32 a; xor.b32 a, $4, 0x80808080; " + "".join(map(_BYTE_AS_FLOAT.format, range(4))) + "}"
 
 # The interpreter has its own.
 _INSTRUCTIONS = {
+    "from_int8(x)": _assembly(_FOUR_FROM_INT8, "=r,=r,=r,=r,r", "float32") + " if x.numel > 3 else x.to(tl.float32)",
     "prefetch(x)": _assembly("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", "int32", pure=False),
     "quick_tanh(x)": _assembly("tanh.approx.f32 $0, $1;", "=r,r", "float32"),
     "to_bfloat16(x)": "x.to(tl.bfloat16)",
@@ -51,6 +57,7 @@ class Code:
     def __init__(self, group: Group, target: Target) -> None:
         self.target = target
         self._lines: list[str] = []
+        self._functions: list[str] = []
         self._depth = 1
         self._arguments: list[View | int] = []
         self._pointers: dict[tuple[object, ...], str] = {}
@@ -70,6 +77,13 @@ class Code:
         self._depth += 1
         yield
         self._depth -= 1
+
+    @contextmanager
+    def function(self, name: str, parameters: str) -> Iterator[None]:
+        """One beside the kernel. It is called with `ARGUMENTS`, which stands for the kernel's own, and then these."""
+        body, self._lines = self._lines, ["@jit", f"def {name}({ARGUMENTS}, {parameters}):"]
+        yield
+        self._functions, self._lines = [*self._functions, *self._lines, ""], body
 
     def let(self, expression: str) -> str:
         """A new variable."""
@@ -92,15 +106,19 @@ class Code:
         if view.scale is None:
             return widened(expression, view.dtype)
         bits = self.number(int(np.float32(view.scale).view(np.int32)))
-        return f"({expression}.to(tl.float32) * tl.cast({bits}, tl.int32).to(tl.float32, bitcast=True))"
+        return f"({self.as_float(expression, view.dtype)} * tl.cast({bits}, tl.int32).to(tl.float32, bitcast=True))"
+
+    def as_float(self, expression: str, dtype: np.dtype) -> str:
+        is_quick = dtype == np.int8 and not self.target.is_interpreted
+        return f"from_int8({expression})" if is_quick else f"{expression}.to(tl.float32)"
 
     def program_id(self) -> str:
         return "tl.program_id(0).to(tl.int64)" if self.is_wide else "tl.program_id(0)"
 
-    def run_of(self, index: str, length: int) -> str:
+    def run_of(self, index: str, length: int, lanes: str = "") -> str:
         """The `length` numbers in run number `index`. Shown that they are not negative, the compiler divides faster."""
         index = f"({index})" if self.is_wide else f"(({index}) & {2**31 // length - 1})"
-        return f"({index} * {length} + tl.arange(0, {length}))"
+        return f"({index} * {length} + {lanes or f'tl.arange(0, {length})'})"
 
     def wait_for_operands(self) -> None:
         """Before this, only constants may be touched."""
@@ -111,17 +129,18 @@ class Code:
         if self.target.overlaps:
             self.write("cuda.gdc_launch_dependents()")
 
-    def launch(self, name: str, grid: tuple[int, int], warps: int, stages: int = 1) -> Launch:
-        body = "\n".join(self._lines)
+    def launch(
+        self, name: str, grid: tuple[int, int], warps: int, stages: int = 1, teams: Teams | None = None
+    ) -> Launch:
+        parameters = ", ".join(f"arg{index}" for index in range(len(self._arguments)))
+        lines = [*self._functions, "@jit", f"def {name}_kernel({ARGUMENTS}):", *self._lines, ""]
+        body = "\n".join(lines).replace(ARGUMENTS, parameters)
         functions = _FUNCTIONS if self.target.is_interpreted else _FUNCTIONS | _INSTRUCTIONS
         helpers = (f"@jit\ndef {f}:\n    return {text}\n\n" for f, text in functions.items() if f.split("(")[0] in body)
-        parameters = ", ".join(f"arg{index}" for index in range(len(self._arguments)))
-        source = f"{''.join(helpers)}@jit\ndef {name}_kernel({parameters}):\n{body}\n"
         types = tuple(map(self._parameter_type, self._arguments))
         aligned = tuple(isinstance(a, View) and a.offset * a.dtype.itemsize % 16 == 0 for a in self._arguments)
-        kernel = Kernel(
-            f"{name}_kernel", source, types, aligned, warps, stages, self.target.capability, self._contracts
-        )
+        source, capability = "".join(helpers) + body, self.target.capability
+        kernel = Kernel(f"{name}_kernel", source, types, aligned, warps, stages, capability, self._contracts, teams)
         return Launch(kernel, grid, tuple(self._arguments), self._is_small)
 
     def _argument(self, value: View | int) -> str:

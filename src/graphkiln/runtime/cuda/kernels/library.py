@@ -13,7 +13,7 @@ from graphkiln.runtime.cuda.fusion import Group
 from graphkiln.runtime.cuda.fusion.placing import VIEW_OPS
 from graphkiln.runtime.cuda.geometry import Window
 from graphkiln.runtime.cuda.kernels.maps import flat_launch
-from graphkiln.runtime.cuda.kernels.products import problem_of
+from graphkiln.runtime.cuda.kernels.matrices import problem_of
 from graphkiln.runtime.cuda.kernels.tactic import SCRATCH, Call, LibraryCall, Tactic, Target
 from graphkiln.runtime.cuda.views import View
 

@@ -17,18 +17,19 @@ _SMALL = 4096  # elements, below which there is nothing to tune
 def map_tactics(group: Group, target: Target) -> list[Tactic]:
     height, width = group.frame.height, group.frame.width
     if not any(node.op_type in op_groups.REDUCTIONS for node in group.nodes):
-        sizes = [256] if height * width <= _SMALL else [1024, 512] + [256] * (height * width < 2**20)
+        sizes = [256] if height * width <= _SMALL else [1024, 512, 256] if height * width < 2**20 else [1024, 2048]
         return [Tactic(f"{size} elements", functools.partial(_flat_calls, group, target, size)) for size in sizes]
     row = power_of_two(width)
     counts = {
         max(1, min(elements // row, power_of_two(ceil_div(height, target.processors)))) for elements in (1024, 4096)
     }
+    shares = (256,) if height * width <= _SMALL else (256, 1024)  # elements for each warp
+    forms = sorted({(rows, min(max(rows * row // each, 1), 16), 1) for rows in counts for each in shares})
+    if height > 16 * target.processors * min(counts):
+        forms += [(*forms[0][:2], rounds) for rounds in (2, 4, 8)]
     return [
-        Tactic(f"{rows} rows, {warps} warps", functools.partial(_row_calls, group, target, rows, warps))
-        for rows in sorted(counts)
-        for warps in sorted(
-            {min(max(rows * row // each, 1), 16) for each in ((256,) if height * width <= _SMALL else (256, 1024))}
-        )
+        Tactic("{} rows, {} warps, {} rounds".format(*form), functools.partial(_row_calls, group, target, *form))
+        for form in forms
     ]
 
 
@@ -52,21 +53,26 @@ def flat_launch(group: Group, target: Target, size: int, first: View | None = No
     return code.launch("map", (ceil_div(total, size), 1), warps=4)
 
 
-def _row_calls(group: Group, target: Target, rows: int, warps: int) -> list[Call]:
+def _row_calls(group: Group, target: Target, rows: int, warps: int, rounds: int) -> list[Call]:
+    """Over several `rounds`, a norm's weights stay in registers. Read for each row, they would outweigh it."""
     code, height, width = Code(group, target), group.frame.height, group.frame.width
     columns = power_of_two(width)
-    code.write(f"""
-        m = {code.run_of(code.program_id(), rows)}[:, None]
-        n = tl.arange(0, {columns})[None, :]
-    """)
+    code.write(f"n = tl.arange(0, {columns})[None, :]")
     tile = Tile(f"[{rows}, {columns}]", f"m < {code.number(height)}", f"n < {width}" if width < columns else None)
-    _begin(code, group, tile).finish()
-    return [code.launch("rows", (ceil_div(height, rows), 1), warps)]
+    if rounds == 1:
+        code.write(f"m = {code.run_of(code.program_id(), rows)}[:, None]")
+        _begin(code, group, tile).finish()
+    else:
+        tail = _begin(code, group, tile, by_row=False)
+        with code.block(f"for step in tl.range({rounds}, num_stages=3):"):
+            code.write(f"m = {code.run_of(f'{code.program_id()} * {rounds} + step', rows)}[:, None]")
+            tail.finish()
+    return [code.launch("rows", (ceil_div(height, rows * rounds), 1), warps)]
 
 
-def _begin(code: Code, group: Group, tile: Tile) -> Tail:
+def _begin(code: Code, group: Group, tile: Tile, *, by_row: bool = True) -> Tail:
     tail = Tail(code, group, tile)
-    tail.preload(is_constant_vector)
+    tail.preload(is_constant_vector, by_row=by_row)
     code.wait_for_operands()
     code.let_next_start()
     return tail

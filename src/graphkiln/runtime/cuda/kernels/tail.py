@@ -27,11 +27,12 @@ class Tail:
         self._loaded: dict[str, str] = {}
         self._precise = _precise_values(group)
 
-    def preload(self, wanted: Callable[[View], bool]) -> None:
-        """Start some loads early, so that their latency is hidden by what comes next."""
+    def preload(self, wanted: Callable[[View], bool], *, by_row: bool = True) -> None:
+        """Start some loads early, so that their latency is hidden. Unless `by_row`, only those that need no `m`."""
         for value, frame in self._loads():
-            if wanted(self._group.loads[value]):
-                self.load(self._group.loads[value], frame)
+            strides = (view := self._group.loads[value]).broadcast(frame.shape).strides
+            if wanted(view) and (by_row or not any(strides[axis] for axis in frame.rows)):
+                self.load(view, frame)
 
     def load(self, view: View, frame: Frame) -> str:
         place = self._tile.place(self._code.pointer(view), frame, view.broadcast(frame.shape).strides)

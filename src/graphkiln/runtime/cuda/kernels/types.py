@@ -26,6 +26,10 @@ def pointer_type(dtype: np.dtype) -> str:
     return f"*{ {'b': 'u', 'f': 'fp'}.get(dtype.kind, dtype.kind) }{dtype.itemsize * 8}"
 
 
+def language_type(dtype: np.dtype) -> str:
+    return f"tl.{_NARROW_FLOATS[dtype][0] if is_narrow_float(dtype) else dtype.name}"
+
+
 def working_type(dtype: np.dtype) -> str:
     return "tl.int1" if dtype == np.bool_ else "tl.float32" if is_narrow_float(dtype) else f"tl.{dtype.name}"
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -54,21 +55,34 @@ def widen_first_layer(op: Builder, node: Node) -> Value | None:
         return None
     if channels * math.prod(window.sizes) <= _LONGEST_UNALIGNED_SUM or (array := constant_of(weights)) is None:
         return None
-    step = window.strides[-1]
-    wide = next(each for each in itertools.count(channels) if each * step % vector == 0)
-    taps = ceil_div(window.sizes[-1], step)
-    after = [*window.after[:-1], (result[-1] + taps - 1) * step - window.before[-1] - sizes[-1]]
+
+    def folded(steps: Sequence[int]) -> tuple[Sequence[int], list[int], int]:
+        wide = next(each for each in itertools.count(channels) if each * math.prod(steps) % vector == 0)
+        return steps, list(map(ceil_div, window.sizes, steps)), wide
+
+    choices = map(folded, ([*[1] * (len(sizes) - 1), window.strides[-1]], window.strides))
+    steps, taps, wide = min(choices, key=lambda each: math.prod(each[0]) * math.prod(each[1]) * each[2])
+    strides = np.floor_divide(window.strides, steps)
+    reach = ((np.array(result[2:]) - 1) * strides + taps) * steps
     source, conversions = _before_conversions(op, x)
+    after = (reach - window.before - sizes).tolist()
     picture = op.Pad(channels_last(op, source), [0, *window.before, 0, 0, *after, wide - channels])
     for each in conversions:
         types = [(dtype_of(each.outputs[0]), fixed_shape(picture))]
         [picture] = op.emit(each.op_type, [picture, *each.inputs[1:]], attributes(each), types=types)
-    picture = op.reshape(picture, [*fixed_shape(picture)[:-2], -1, wide * step])
-    pads = [(0, 0)] * (len(result) - 2) + [(0, taps * step - window.sizes[-1]), (0, wide - channels)]
-    padded = np.pad(np.moveaxis(array, 1, -1), pads)
-    filters = op.constant(padded.reshape(*padded.shape[:-2], taps, wide * step))
-    inputs, strides = [channels_first(op, picture), channels_first(op, filters)], [*window.strides[:-1], 1]
-    return op.emit("Conv", inputs, {"strides": strides}, types=[(dtype_of(node.outputs[0]), result)])[0]
+    extra = [0, *(np.multiply(taps, steps) - window.sizes), wide - channels]
+    filters = op.constant(np.pad(np.moveaxis(array, 1, -1), [(0, each) for each in extra]))
+    inputs = [channels_first(op, _pixels_as_channels(op, each, steps)) for each in (picture, filters)]
+    return op.emit("Conv", inputs, {"strides": strides.tolist()}, types=[(dtype_of(node.outputs[0]), result)])[0]
+
+
+def _pixels_as_channels(op: Builder, x: Value, steps: Sequence[int]) -> Value:
+    count, *sizes, channels = fixed_shape(x)
+    coarse, rank = np.floor_divide(sizes, steps).tolist(), len(steps)
+    if math.prod(steps) > steps[-1]:
+        apart = op.reshape(x, [count, *itertools.chain(*zip(coarse, steps, strict=True)), channels])
+        x = op.Transpose(apart, perm=[0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1])
+    return op.reshape(x, [count, *coarse, -1])
 
 
 @rule("Conv")

@@ -63,6 +63,8 @@ def quantize(op: Builder, node: Node) -> Value | None:
         if not scale.ndim and scale == 1:
             return None
         factor = op.Reciprocal(_along_axis(op, node, 1))
+        if not scale.ndim and _absorbs_a_factor(x):
+            return op.QuantizeLinear(_scaled(op, x, factor), np.float32(1), np.zeros((), dtype))
         # With an axis, it is loaded and not written into the source. Layers of one shape then share their kernels.
         factor = op.reshape(factor, [1]) if fixed_shape(x) and not scale.ndim else factor
         return op.QuantizeLinear(op.Mul(x, factor), np.float32(1), np.zeros((), dtype))
@@ -71,6 +73,27 @@ def quantize(op: Builder, node: Node) -> Value | None:
         return op.QuantizeLinear(levels, np.float32(1), np.zeros((), dtype))
     levels = op.Add(op.Round(levels), _along_axis(op, node, 2))
     return op.cast(op.Clip(levels, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+
+
+def _absorbs_a_factor(x: Value) -> bool:
+    """Whether its constants can take a positive one. In 8 bits, a layer's tail can cost as much as its sums."""
+    if constant_of(x) is not None:
+        return True
+    if node := made_by(x, "DequantizeLinear"):
+        return (scale := symmetric_scale(node)) is not None and not scale.ndim
+    if not (node := made_by(x, "Add", "LeakyRelu", "Mul", "Relu")) or not only_use(x):
+        return False
+    if node.op_type == "Mul":
+        return constant_of(node.inputs[1]) is not None
+    return all(map(_absorbs_a_factor, operands(node)))
+
+
+def _scaled(op: Builder, x: Value, factor: Value) -> Value:
+    if constant_of(x) is not None or not (node := x.producer()):
+        return op.Mul(x, factor)
+    taking = [1] if node.op_type in ("DequantizeLinear", "Mul") else [0, 1]
+    inputs = [_scaled(op, each, factor) if index in taking else each for index, each in enumerate(operands(node))]
+    return op.emit(node.op_type, inputs, attributes(node), types=[(dtype_of(x), fixed_shape(x))])[0]
 
 
 @rule("DequantizeLinear")
