@@ -20,6 +20,7 @@ from graphkiln.runtime.backend import TakesPictures, preparing
 from graphkiln.runtime.buckets import buckets_between
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.pictures.batching import from_pixels
 from graphkiln.runtime.pictures.reading import blank_file
 from graphkiln.runtime.rows import takes_any_batch
 from graphkiln.signature import STRING, ShapeRange, TensorSpec, shape_text
@@ -118,7 +119,9 @@ class Engine:
     def runs_rows_apart(self) -> bool:
         """Whether it is proved that each row of the outputs depends on that row of the inputs alone."""
         shapes = [spec.shape for spec in self.inputs.values()]
-        return self.batchable and None not in shapes and takes_any_batch(self._recipe.model.graph, shapes)
+        if not self.batchable or None in shapes:
+            return False
+        return takes_any_batch(*from_pixels(self.executor.plan.graph, shapes))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         arrays = self._signature.arrange(inputs)

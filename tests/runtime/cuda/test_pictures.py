@@ -169,6 +169,12 @@ def test_a_bad_file_is_refused_as_on_the_cpu(loaded, device, prepare, bad, messa
     assert is_sampled(engine) and messages[0] == messages[1]
 
 
+def test_requests_may_be_joined_unless_their_pictures_mix(loaded, device):
+    assert loaded(mapped(resnet), f"{device}-library").runs_rows_apart
+    mixing = loaded(lambda files: (y := mapped(resnet)(files)) - tf.reduce_max(y, 0), f"{device}-library")
+    assert is_sampled(mixing) and not mixing.runs_rows_apart
+
+
 def test_a_reshape_that_moves_pixels(loaded, device):
     def prepare(data):
         return tf.image.resize(tf.reshape(decoded(data), [20, 30, 3]), [9, 8])

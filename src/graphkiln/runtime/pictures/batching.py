@@ -1,5 +1,7 @@
 """Put one node in the place of the decoding, cropping and resizing of a file, or of a loop that does so to each."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
@@ -10,10 +12,22 @@ from graphkiln.ir.counting import is_counter
 from graphkiln.ir.effects import has_effect
 from graphkiln.ir.faults import Fault
 from graphkiln.ir.lineage import source_of
-from graphkiln.ir.replay import copied, needed_for, replay
-from graphkiln.ir.values import HOST, Dim, attributes, constant_of, dims_of, made_by, operands, origin, shape_of
+from graphkiln.ir.replay import copied, cut, needed_for, replay
+from graphkiln.ir.values import (
+    HOST,
+    Dim,
+    attributes,
+    constant_of,
+    dims_of,
+    made_by,
+    operands,
+    origin,
+    shape_of,
+    spec_of,
+)
 from graphkiln.runtime.pictures.stacking import can_stack, stacked, with_rows_of
-from graphkiln.runtime.pictures.tracing import Sampling, Shape, Trace, trace
+from graphkiln.runtime.pictures.tracing import FixedShape, Sampling, Trace, trace
+from graphkiln.signature import Shape
 
 READ_PICTURES = "ReadPictures"
 """It is only in plans, and never saved. It takes a file or a vector of them, and gives a batch."""
@@ -33,6 +47,17 @@ def with_batched_pictures(graph: Graph) -> tuple[Graph, dict[Node, Sampling]]:
             found |= _replace_map(op, node)
     remove_unused(op.graph)
     return (op.graph, found) if found else (graph, {})
+
+
+def from_pixels(graph: Graph, shapes: Sequence[Shape | None]) -> tuple[Graph, list[Shape | None]]:
+    """The graph and the shapes of its inputs, with a batch of pixels for each input whose files are only read."""
+    inputs, shapes, readers = list(graph.inputs), list(shapes), []
+    for index, files in enumerate(graph.inputs):
+        if len(users := files.consumers()) == 1 and users[0].op_type == READ_PICTURES and not is_single(users[0]):
+            readers.append(users[0])
+            inputs[index] = pixels = users[0].outputs[0]
+            shapes[index] = spec_of(pixels).shape
+    return cut((node for node in graph if node not in readers), inputs, graph.outputs) if readers else graph, shapes
 
 
 def _replace_single(op: Builder, decode: Node) -> dict[Node, Sampling]:
@@ -70,7 +95,7 @@ def _replace_map(op: Builder, loop: Node) -> dict[Node, Sampling]:
     return {reader: found.sampling}
 
 
-def _stated_row(stack: Value) -> Shape | None:
+def _stated_row(stack: Value) -> FixedShape | None:
     """A list of tensors may state a shape that its loop does not show. A reshape then refuses rows of any other."""
     for reader in stack.consumers():
         if reader.op_type != "Reshape" or not (sizes := made_by(reader.inputs[1], "Concat")):

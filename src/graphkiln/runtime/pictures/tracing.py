@@ -35,7 +35,7 @@ from graphkiln.runtime.cpu.photographs import blend
 
 Step = Callable[[Builder, Value], Value]
 """Writes an element-wise op again, for pixels whose channels come last."""
-Shape = tuple[int, ...]
+FixedShape = tuple[int, ...]
 
 OUTSIDE = 256
 """The level of padding. Its lines are numbered -1."""
@@ -73,7 +73,7 @@ class Trace:
     nodes: list[Node]
     """Those that it stands for, with the checks of the picture's size."""
     result: Value
-    shape: Shape
+    shape: FixedShape
     axes: str
     later: Sequence[Step]
     """What the sampled pixels still have to go through, to be the result."""
@@ -94,7 +94,7 @@ class _Picture:
         return len(self.lines["y"]) > 1
 
 
-def trace(graph: Graph, decode: Node, stated: Mapping[Value, Shape]) -> Trace | None:
+def trace(graph: Graph, decode: Node, stated: Mapping[Value, FixedShape]) -> Trace | None:
     """None if the rest of `graph` reads more than the result. A value that lacks its `stated` shape fails the run."""
     shape = shape_of(decode.outputs[0]) or ()
     if len(decode.inputs) > 1 or dtype_of(decode.outputs[0]) != np.uint8 or len(shape) != 3:
@@ -114,7 +114,7 @@ class _Tracer:
         self._sizes: dict[Value, Value] = {}  # those that follow from the picture's size, with their copies
         self._put_off: set[Node] = set()
 
-    def run(self, graph: Graph, stated: Mapping[Value, Shape]) -> Trace | None:
+    def run(self, graph: Graph, stated: Mapping[Value, FixedShape]) -> Trace | None:
         followed, result = [self._decode], None
         for node in graph:
             given = [value for value in operands(node) if constant_of(value) is None]
@@ -137,7 +137,7 @@ class _Tracer:
             return None
         return Trace(self._sampling(nodes, result, shape), nodes, result, shape, picture.axes, picture.later)
 
-    def _sampling(self, nodes: list[Node], result: Value, shape: Shape) -> Sampling:
+    def _sampling(self, nodes: list[Node], result: Value, shape: FixedShape) -> Sampling:
         op, picture = self._op, self._pictures[result]
         sizes = dict(zip(picture.axes, shape, strict=True))
         rows, columns = ([op.reshape(each, [sizes[axis]]) for each in picture.lines[axis]] for axis in "yx")
