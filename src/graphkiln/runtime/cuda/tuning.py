@@ -36,7 +36,7 @@ class Tuner:
             if self._device.target.is_interpreted:
                 chosen = [tactics[0] for tactics in options]
             else:
-                chosen = self._refined(fused, self._rivals(fused, options, keys))
+                chosen = self._refined(fused, self._rivals(fused, options, keys), keys)
                 self._store.put(_digest(keys), json.dumps([tactic.name for tactic in chosen]).encode())
         return self._put_to_use(fused, chosen, keys)
 
@@ -98,8 +98,11 @@ class Tuner:
             rivals.append([_named(tactics, name) for name in close])
         return self._loadable(fused.groups, rivals)
 
-    def _refined(self, fused: Fused, rivals: list[list[Tactic]]) -> list[Tactic]:
-        """Alone, a kernel has the whole GPU and a warm cache. Among others, a more modest one is often better."""
+    def _refined(self, fused: Fused, rivals: list[list[Tactic]], keys: list[str]) -> list[Tactic]:
+        """Alone, a kernel has the whole GPU and a warm cache. Among others, a more modest one is often better.
+
+        Groups that are alike, as in a transformer's layers or a loop's rounds, change together.
+        """
         chosen = [tactics[0] for tactics in rivals]
         if len(chosen) < _CHAIN:
             return chosen
@@ -113,9 +116,9 @@ class Tuner:
         best = recorded(chosen)
         if self.seconds(best) > _LONGEST_REFINED:
             return chosen
-        for index, tactics in enumerate(rivals):
+        for key, tactics in dict(zip(keys, rivals, strict=True)).items():
             for tactic in tactics[1:]:
-                trial = [*chosen[:index], tactic, *chosen[index + 1 :]]
+                trial = [_named(rivals[at], tactic.name) if keys[at] == key else old for at, old in enumerate(chosen)]
                 if self._is_faster(replay := recorded(trial), best):
                     chosen, best = trial, replay
         return chosen

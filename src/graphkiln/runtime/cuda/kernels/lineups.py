@@ -95,7 +95,8 @@ def lineups(problem: Problem, target: Target, *, rereads: bool) -> list[Lineup]:
     chosen = in_turns + alone + [each for draft in paired for each in _fitted(draft, problem, target, may_keep=True)]
     if rereads:
         cached = (replace(each, is_cached=True) for each in chosen if each.rows <= 128 and each.resident == 1)
-        chosen += [each for draft in cached for each in _fitted(draft, problem, target, draft.keeps_weights)][:2]
+        fitted = (each for draft in cached for each in _fitted(draft, problem, target, may_keep=True))
+        chosen += [each for each in fitted if each.keeps_weights][:2]
     return chosen
 
 
