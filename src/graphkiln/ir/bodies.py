@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx_ir import AttributeType, Graph, Node, Value
 
-from graphkiln.ir.values import dtype_of, shape_of
+from graphkiln.ir.values import dtype_of, operands, shape_of
 
 CONTROL = "graphkiln.control"
 IF, LOOP = "If", "Loop"
@@ -26,6 +26,12 @@ def bodies(node: Node) -> dict[str, Graph]:
 
 def carried_count(loop: Node) -> int:
     return loop.attributes["carried"].as_int()
+
+
+def results_of(graph: Graph) -> list[Value]:
+    """What each output is a copy of."""
+    ends = (value.producer() for value in graph.outputs)
+    return [operands(end)[0] for end in ends if end]
 
 
 def no_rows(stacked: Value) -> np.ndarray:

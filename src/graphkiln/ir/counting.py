@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from onnx_ir import Node, Value
 
-from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count
+from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count, results_of
 from graphkiln.ir.sizes import holds_only_sizes, sizes_of
 from graphkiln.ir.values import Dim, constant_of, fresh_name, made_by, operands, shape_of
 
@@ -27,7 +27,7 @@ def round_count(go: Value, go_on: Value, next_counts: Collection[Value]) -> Dim:
 def counters(loop: Node) -> dict[Value, Value]:
     """The inputs of a finished loop's body that are counters, each with its next value."""
     body = bodies(loop)["body"]
-    variables = list(zip(operands(loop)[1:], body.inputs, _results(loop)[1:], strict=False))[: carried_count(loop)]
+    variables = list(zip(operands(loop)[1:], body.inputs, results_of(body)[1:], strict=False))[: carried_count(loop)]
     return {current: following for first, current, following in variables if is_counter(first, current, following)}
 
 
@@ -35,28 +35,35 @@ def fixed_rounds(node: Node) -> int | None:
     """If it is a loop that runs the same number of rounds in every call."""
     if (node.domain, node.op_type) != (CONTROL, LOOP):
         return None
-    rounds = round_count(operands(node)[0], _results(node)[0], list(counters(node).values()))
+    rounds = round_count(operands(node)[0], results_of(bodies(node)["body"])[0], list(counters(node).values()))
     return rounds if isinstance(rounds, int) else None
 
 
-def _results(loop: Node) -> list[Value]:
-    """Each output of a graph is a copy."""
-    ends = (value.producer() for value in bodies(loop)["body"].outputs)
-    return [operands(end)[0] for end in ends if end]
+def count_limits(loop: Node) -> list[Value] | None:
+    """If it goes on for just as long as its count is below some constants and captured values, those."""
+    body = bodies(loop)["body"]
+    limits = _compared(results_of(body)[0], list(counters(loop).values()).__contains__) or ()
+    are_steady = (constant_of(each) is not None or each in body.inputs[carried_count(loop) :] for each in limits)
+    return list(limits) if limits and all(are_steady) and all(shape_of(each) == () for each in limits) else None
 
 
 def _limits(go: Value, is_count: Callable[[Value], bool]) -> set[Dim] | None:
-    """The sizes that the count must be below, if that is all there is to `go`."""
+    """As `_compared`, if they are all sizes."""
+    if (limits := _compared(go, is_count)) is None:
+        return None
+    found = [sizes for limit in limits if holds_only_sizes(limit) and (sizes := sizes_of(limit)) is not None]
+    return {sizes.item() for sizes in found} if len(found) == len(limits) else None
+
+
+def _compared(go: Value, is_count: Callable[[Value], bool]) -> list[Value] | None:
+    """What the count must be below, if that is all there is to `go`."""
     if (known := constant_of(go)) is not None:
-        return set() if known else None
+        return [] if known else None
     if node := made_by(go, "And"):
-        first, second = (_limits(each, is_count) for each in operands(node))
-        return None if first is None or second is None else first | second
-    if node := made_by(go, "Less"):
-        count, limit = operands(node)
-        if is_count(count) and holds_only_sizes(limit) and (sizes := sizes_of(limit)) is not None:
-            return {sizes.item()}
-    return None
+        first, second = (_compared(each, is_count) for each in operands(node))
+        return None if first is None or second is None else first + second
+    node = made_by(go, "Less")
+    return operands(node)[1:] if node and is_count(operands(node)[0]) else None
 
 
 def _equals(value: Value, number: int) -> bool:

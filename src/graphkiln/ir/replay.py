@@ -8,7 +8,7 @@ import numpy as np
 from onnx_ir import Graph, Node, Value
 
 from graphkiln.errors import ModelError
-from graphkiln.ir.bodies import CONTROL, IF, bodies, carried_count, no_rows
+from graphkiln.ir.bodies import CONTROL, IF, bodies, carried_count, no_rows, results_of
 from graphkiln.ir.builder import Builder
 from graphkiln.ir.control import branch, loop, loop_body
 from graphkiln.ir.effects import ASSERT, require
@@ -105,13 +105,12 @@ def cut(
     return op.finish([copies[value] for value in outputs])
 
 
-def copied(graph: Graph) -> Graph:
-    """A copy that shares the weights, and that a rewrite of `graph` or of its bodies leaves alone."""
+def copied(graph: Graph, visit: Visitor | None = None) -> Graph:
+    """A copy that shares the weights. With no `visit`, a rewrite of `graph` or of its bodies leaves it alone."""
     op, ends = Builder(), [value.producer() for value in graph.outputs]
     copies = {value: op.input(dtype_of(value), shape_of(value)) for value in graph.inputs}
-    replay(op, (node for node in graph if node not in ends), copies, partial(copy_with_bodies, change=copied))
-    results = (operands(end)[0] for end in ends if end)
-    return op.finish([copies.get(value) or new_constant(value.const_value.numpy()) for value in results])  # type: ignore[union-attr]
+    replay(op, (node for node in graph if node not in ends), copies, visit or partial(copy_with_bodies, change=copied))
+    return op.finish([copies.get(value) or op.constant(constant_of(value)) for value in results_of(graph)])
 
 
 def needed_for(graph: Graph, ends: Iterable[Node | None]) -> list[Node]:

@@ -10,8 +10,8 @@ from graphkiln.ir import groups
 from graphkiln.ir.bodies import CONTROL, LOOP, bodies, carried_count
 from graphkiln.ir.counting import counters
 from graphkiln.ir.effects import ASSERT, IN_TENSORFLOW, READ_STATE, STATEFUL_IN_TENSORFLOW, WRITE_STATE
-from graphkiln.ir.values import HOST, constant_of, dtype_of, operands, optional_operand, shape_of
-from graphkiln.runtime import rounds, unrolling
+from graphkiln.ir.values import HOST, constant_of, dtype_of, operands, optional_operand, origin, shape_of
+from graphkiln.runtime import loop_blocks, rounds, unrolling
 from graphkiln.runtime.backend import Accelerator
 from graphkiln.runtime.suppression import suppressions_in
 from graphkiln.signature import STRING
@@ -54,6 +54,11 @@ HOST_BODY = Placement(PYTHON, "its body has ops that run in Python, so Python st
 THREADED_BODY = Placement(PYTHON, "it decodes pictures, one on each core; to do without it, feed pixels with --inputs")
 HEAVY_BODY = Placement(PYTHON, "Python steps through it so that its heavy layers can run on the GPU")
 LIGHT_BODY = Placement(CPU, "no layer in this branch or loop is worth a trip to the GPU and back")
+IN_BLOCKS = Placement(
+    PYTHON,
+    f"its rounds are too many, or not a fixed number, so Python takes them to the GPU {loop_blocks.ROUNDS} at a time",
+    "a length that is fixed with --shape may let them all stay there",
+)
 SIZED_BY_DATA = Placement(
     CPU, "the shape of its result depends on the data, and GPU kernels are built for a shape; give it constant sizes"
 )
@@ -94,7 +99,20 @@ class Survey:
 
 
 def survey(graph: Graph, accelerator: Accelerator | None) -> Survey:
-    return _Surveyor(Survey(graph), accelerator).run()
+    """It is of a copy of `graph` if a loop has been cut into blocks."""
+    found = _Surveyor(Survey(graph), accelerator).run()
+    too_free = (node for node in graph if found.placements[node].advice in (unrolling.UNCOUNTED, unrolling.TOO_LONG))
+    if not (loops := list(filter(loop_blocks.suits_blocks, too_free))):
+        return found
+    other = _Surveyor(Survey(loop_blocks.in_blocks(graph, loops)), accelerator).run()
+    names = set(map(origin, loops))
+    outers = [node for node, inner in other.steps.items() if origin(node) in names and _unrolls(inner.values())]
+    other.placements |= dict.fromkeys(outers, IN_BLOCKS)
+    return other if len(outers) == len(loops) else found
+
+
+def _unrolls(surveys: Iterable[Survey]) -> bool:
+    return any(node.op_type == LOOP for each in surveys for node in each.heavy)
 
 
 def geometry_operands(node: Node) -> list[Value]:
@@ -173,17 +191,16 @@ class _Surveyor:
 
     def _unroll(self, loop: Node, accelerator: Accelerator) -> str:
         """Give the whole loop to the accelerator, or say what stands in the way."""
-        if obstacle := unrolling.obstacle(loop):
-            return obstacle
         body, carried = bodies(loop)["body"], carried_count(loop)
         pairs = list(zip(operands(loop)[1:], body.inputs, strict=True))
-        changes_shape = any(shape_of(inner) != shape_of(outer) for outer, inner in pairs[:carried])
-        if changes_shape or self._unsteady(operands(loop)) or any(node.domain for node in body):
+        if any(node.domain for node in body) or self._unsteady(operands(loop)) or unrolling.changing_shapes(loop):
             return unrolling.MIXED
         sizes = {inner for outer, inner in pairs[carried:] if self._is_size(outer) and self._is_folded(outer)}
         found = _Surveyor(Survey(body, True, is_unrolled=True, sizes={*counters(loop), *sizes}), accelerator).run()
         if any(each.where != accelerator.name for each in found.placements.values()):
             return unrolling.MIXED
+        if obstacle := unrolling.obstacle(loop):
+            return obstacle
         self._found.heavy.add(loop)
         self._folded.add(loop)
         self._found.sizes.update(itertools.compress(loop.outputs, (each in found.sizes for each in body.outputs[1:])))
@@ -192,8 +209,9 @@ class _Surveyor:
     def _survey_body(self, node: Node, body: Graph) -> Survey:
         found = Survey(body, self._found.is_repeated or node.op_type == LOOP)
         carried = carried_count(node) if node.op_type == LOOP else 0
+        changing = unrolling.changing_shapes(node) if carried and self._accelerator else ()
         for index, (outer, inner) in enumerate(zip(operands(node)[1:], body.inputs, strict=True)):
-            if self._unsteady([outer]) or (index < carried and shape_of(inner) != shape_of(outer)):
+            if self._unsteady([outer]) or inner in changing:
                 found.erratic[inner] = frozenset([inner])
             elif index >= carried and self._is_size(outer):
                 found.sizes.add(inner)

@@ -7,15 +7,18 @@ import graphkiln
 from graphkiln.errors import InputError
 from graphkiln.ir.control import loop, loop_body
 from graphkiln.precision import Scheme
-from graphkiln.runtime import placement, unrolling
+from graphkiln.runtime import loop_blocks, placement, unrolling
 from graphkiln.runtime.cuda.kernels import tactics_for
+from graphkiln.runtime.cuda.runner import CudaRunner
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.rows import rows_stay_apart
 from tests.runtime.cuda.blocks import Net
 from tests.runtime.cuda.test_kernels import AMPERE, assert_close, groups_of, run
 from tests.support.answers import assert_same
+from tests.support.control import FORMS, in_form
 from tests.support.devices import CUDA_DEVICES, LIBRARY_DEVICES
+from tests.support.graphs import tensorflow_answers, trace
 
 on_every_device = pytest.mark.parametrize("device", [*CUDA_DEVICES, *LIBRARY_DEVICES])
 
@@ -94,6 +97,74 @@ def test_a_loop_that_is_not_written_out_says_why(device, monkeypatch):
     assert placement_of_loop(*lstm(), device).why.endswith(unrolling.TOO_LONG)
     monkeypatch.setattr(unrolling, "SMALLEST_MATRIX", 1000)
     assert placement_of_loop(*lstm(), device) == placement.LIGHT_BODY
+
+
+def programs_of_blocks(executor):
+    [stepper] = (each for each in executor.runners if hasattr(each, "bodies"))
+    [runner] = (each for each in stepper.bodies["body"].runners if isinstance(each, CudaRunner))
+    return [slot.program for slot in runner._slots.values()]
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(loop_blocks, "SMALLEST_MATRIX", 0)
+    monkeypatch.setattr(loop_blocks, "ROUNDS", 2)
+
+
+@on_every_device
+def test_one_program_serves_every_length(device, short_blocks):
+    graph, _ = lstm(is_fixed=False)
+    ours, reference = Executor(graph, open_accelerator(device, "fp32")), Executor(graph, None)
+    for shape in [(9, 1, 5), (10, 2, 5), (9, 5, 5), (9, 0, 5)]:
+        arrays = [np.random.default_rng(0).standard_normal(shape, np.float32)]
+        assert_close(ours(arrays), reference(arrays), "fp32")
+    [program] = programs_of_blocks(ours)
+    assert program and placement.IN_BLOCKS in ours.plan.placements.values()
+
+
+def test_no_round_is_run_past_the_end_if_it_could_fail(device, short_blocks):
+    def looked_up(op, hidden):
+        return op.Gather(np.float32([0.5, -0.5]), op.cast(op.Greater(hidden, 0), np.int64))
+
+    assert placement_of_loop(*lstm(is_fixed=False, after=looked_up), device).why.endswith(unrolling.UNCOUNTED)
+
+
+def test_a_state_that_grows_is_told_from_one_that_is_masked():
+    def changes(following):
+        net = Net()
+        first, other = (net.input(np.dtype(np.float32), [name, 3]) for name in ("batch", "another"))
+        body = loop_body(net, [first], lambda op, state: (op.constant(False), [following(op, *state, other)], []))
+        return unrolling.changing_shapes(loop(net, net.constant(True), body)[0][0].producer())
+
+    assert changes(lambda op, state, other: op.Concat(state, other, axis=0))
+    assert not changes(lambda op, state, other: op.Mul(state, other))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("device", LIBRARY_DEVICES)
+def test_rounds_that_are_counted_from_the_data(tmp_path, device, form, short_blocks):
+    tf = pytest.importorskip("tensorflow")
+    random = np.random.default_rng(0)
+    weights = random.standard_normal((7, 4), np.float32)
+
+    def dynamic_rnn(x, lengths):
+        zeros, given = tf.zeros([tf.shape(x)[1], 4]), tf.TensorArray(tf.float32, 6, element_shape=[None, 3]).unstack(x)
+
+        def step(time, rows, state):
+            new, is_over = tf.tanh(tf.concat([given.read(time), state], 1) @ weights), (time >= lengths)[:, None]
+            return time + 1, rows.write(time, tf.where(is_over, zeros, new)), tf.where(is_over, state, new)
+
+        longest, rows = tf.reduce_max(lengths), tf.TensorArray(tf.float32, 6, element_shape=[None, 4])
+        time, rows, state = tf.while_loop(lambda time, *_: time < longest, step, (0, rows, zeros), maximum_iterations=6)
+        return time, rows.gather([0, 2]), state
+
+    arrays = [random.standard_normal((6, 3, 3), np.float32), np.int32([2, 5, 0])]
+    traced = trace(in_form(form, dynamic_rnn), arrays, [[6, None, 3], [None]])
+    executor = traced.load(tmp_path, device=device, precision="fp32").executor
+    for got, want in zip(executor(arrays), tensorflow_answers(traced, arrays), strict=True):
+        assert_same(got, want)
+    [program] = programs_of_blocks(executor)
+    assert program
 
 
 @on_every_device

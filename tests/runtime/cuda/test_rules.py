@@ -4,7 +4,7 @@ import numpy as np
 
 from graphkiln.precision import Scheme
 from tests.runtime.cuda.blocks import Net
-from tests.runtime.cuda.test_kernels import AMPERE, HOPPER, groups_of
+from tests.runtime.cuda.test_kernels import AMPERE, HOPPER, groups_of, run
 
 
 def large_stores(net, result):
@@ -31,3 +31,9 @@ def test_only_weights_for_tensor_cores_are_rounded_to_tf32():
     groups = groups_of(net.finish([x]), net.arrays, AMPERE)
     depthwise, dense = (views[1].buffer.content for group in groups for views in group.indexed.values())
     assert (depthwise.view(np.uint32) % 2**13).any() and not (dense.view(np.uint32) % 2**13).any()
+
+
+def test_a_scalar_does_not_send_its_segment_to_the_cpu(device):
+    x = (net := Net()).given(3)
+    graph = net.finish([net.Mul(x, net.Gather(x, np.int64(1)))])
+    np.testing.assert_array_equal(*run(graph, net.arrays, device, "fp32"), net.arrays[0] * net.arrays[0][1])

@@ -47,7 +47,7 @@ class EmptyTensorError(UnsupportedError):
 def specialise(graph: Graph, known: Sequence[Known], target: Target) -> Graph:
     graph = rebuild(graph, known, _fixing_shapes(graph))
     apply_rules(graph, (*rewrite.RULES, *movement.RULES, *reductions.RULES), may_grow=True)
-    if any(0 in fixed_shape(value) for node in graph for value in (*operands(node), *node.outputs)):
+    if any(map(_has_empty_tensor, graph)):
         raise EmptyTensorError
     apply_rules(graph, transformers.RULES)
     apply_rules(graph, [convolutions.join_projections])
@@ -75,6 +75,12 @@ def _fixing_shapes(graph: Graph) -> Visitor:
             raise
 
     return fold_all_but_copies
+
+
+def _has_empty_tensor(node: Node) -> bool:
+    """The shape of a scalar is an empty list, but no kernel reads it."""
+    data = operands(node)[:1] if node.op_type == "Reshape" else operands(node)
+    return any(0 in fixed_shape(value) for value in (*data, *node.outputs))
 
 
 def _round_weights(graph: Graph) -> None:
