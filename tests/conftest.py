@@ -10,6 +10,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # TensorFlow's own kernels 
 
 def pytest_addoption(parser):
     parser.addoption("--recorded", help="A file from `python -m tests.ops.record`, for a machine with no TensorFlow.")
+    parser.addoption("--apart", action="store_true", help="Allocate each buffer by itself, for compute-sanitizer.")
 
 
 def pytest_collection_modifyitems(items):

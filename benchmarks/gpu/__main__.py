@@ -62,7 +62,8 @@ def run(cases, options, folder):
         engines = [attempt("graphkiln", c, opened, c.network, c.shape[1:], precision) for c, precision in rows]
 
     print(f"{torch.cuda.get_device_name()}, median ms of device time\n")
-    print("|", " | ".join(["Case", "Precision", "graphkiln", *options.peers, "Speed-up", "Error", "Tuned in"]), "|")
+    remarks = ["Error"] + ["Kernels, µs/floor"] * options.kernels
+    print("|", " | ".join(["Case", "Precision", "graphkiln", *options.peers, "Speed-up", *remarks]), "|")
     for (case, precision), (engine, answers) in zip(rows, (each or (None, None) for each in engines), strict=True):
         arguments = engine, case, answers or references[case], precision, options.kernels
         ours, *remarks = attempt("graphkiln", case, time_ours, *arguments) or [np.nan]
@@ -78,7 +79,9 @@ def main():
     parser.add_argument("--precisions", nargs="+", default=["fp16", "int8"], choices=TOLERANCES, help="graphkiln's")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cuda-library"])
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
-    parser.add_argument("--kernels", action="store_true", help="also show the slowest kernels against their floors")
+    parser.add_argument(
+        "--kernels", action="store_true", help="also show the kernels of each kind against their floors"
+    )
     options = parser.parse_args()
     cases = [case for case in CASES if not options.cases or {case.name, case.network.__name__} & set(options.cases)]
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
 """graphkiln's side of the benchmark."""
 
-import time
+from collections import defaultdict
 
 import numpy as np
 
@@ -38,14 +38,26 @@ def write_model(case, precision, folder):
 def time_ours(engine, case, reference, precision, show_kernels):
     import torch
 
-    from graphkiln.engine.bench import measure
-
-    inputs, start = dict.fromkeys(engine.inputs, case.sample()), time.perf_counter()
+    inputs = dict.fromkeys(engine.inputs, case.sample())
     engine.prepare_for(inputs)
-    tuned = time.perf_counter() - start
     error = error_of(engine.run(inputs).values(), reference, precision)
     [runner] = engine.executor.runners
     ms = median_ms(runner.program_for(list(inputs.values()))[0].replay, torch.cuda.synchronize)
     if show_kernels:
-        print(measure(engine, inputs, 0.1))
-    return ms, f"{error:.1e}", f"{tuned:.0f} s"
+        return ms, f"{error:.1e}", by_kind(engine.accelerator.profile(runner, list(inputs.values()))[1])
+    return ms, f"{error:.1e}"
+
+
+def by_kind(kernels):
+    """How many kernels there are of each kind, their microseconds when each is timed alone, and their floors."""
+    kinds = defaultdict(list)
+    for each in kernels:
+        first = each.ops.split()[0]
+        is_layer = first in ("Conv", "JoinedConv", "MatMul")
+        kinds[
+            f"layers bound by {each.limit}" if is_layer else "attention" if first == "Attention" else "others"
+        ].append(each)
+    return "; ".join(
+        f"{len(found)} {kind} {sum(k.ms for k in found) * 1000:.0f}/{sum(k.floor_ms for k in found) * 1000:.0f}"
+        for kind, found in sorted(kinds.items())
+    )
