@@ -15,7 +15,7 @@ from graphkiln.ir.control import loop, loop_body
 from graphkiln.ir.counting import count_limits, counters
 from graphkiln.ir.lineage import downstream, upstream
 from graphkiln.ir.replay import copied, copy_as_typed, replay
-from graphkiln.ir.values import attributes, constant_of, dtype_of, is_float, operands, shape_of
+from graphkiln.ir.values import attributes, constant_of, dtype_of, is_float, operands, set_shape, shape_of
 from graphkiln.runtime.unrolling import is_layer_of
 
 ROUNDS = 16
@@ -42,7 +42,12 @@ def suits_blocks(node: Node) -> bool:
 
 def in_blocks(graph: Graph, loops: Collection[Node]) -> Graph:
     def visit(op: Builder, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
-        return _Parts(node).write(op, *filter(None, inputs)) if node in loops else copy_as_typed(op, node, inputs)
+        if node not in loops:
+            return copy_as_typed(op, node, inputs)
+        results = _Parts(node).write(op, *filter(None, inputs))
+        for old, new in zip(node.outputs, results, strict=True):
+            set_shape(new, shape_of(old))
+        return results
 
     return copied(graph, visit)
 
@@ -95,10 +100,14 @@ class _Parts:
             for pick, sequence in zip(self._picks, sequences, strict=True):
                 axis = int(len(shape_of(sequence) or ()) > 1)
                 rows[pick.outputs[0]] = _swapped(op, op.Gather(sequence, for_each_round(operands(pick)[1]), axis=axis))
-            states, stacks = self._write_block(op, given, rows, op.Less(times, count), states)
+            following, stacks = self._write_block(op, given, rows, op.Less(times, count), states)
             found = {row: _swapped(op, stack) for row, stack in zip(self._computed_rows, stacks, strict=True)}
             done = op.Min(op.Add(done, ROUNDS), count)
-            return op.Less(done, count), [done, *states], [found.get(row) or for_each_round(row) for row in self._rows]
+            return (
+                op.Less(done, count),
+                [done, *following],
+                [found.get(row) or for_each_round(row) for row in self._rows],
+            )
 
         initial = [op.constant(0, np.int64), *(given[state] for state in self.states)]
         (done, *states), stacks = loop(op, go, loop_body(op, initial, block))

@@ -101,14 +101,15 @@ class Survey:
 def survey(graph: Graph, accelerator: Accelerator | None) -> Survey:
     """It is of a copy of `graph` if a loop has been cut into blocks."""
     found = _Surveyor(Survey(graph), accelerator).run()
-    too_free = (node for node in graph if found.placements[node].advice in (unrolling.UNCOUNTED, unrolling.TOO_LONG))
-    if not (loops := list(filter(loop_blocks.suits_blocks, too_free))):
-        return found
-    other = _Surveyor(Survey(loop_blocks.in_blocks(graph, loops)), accelerator).run()
-    names = set(map(origin, loops))
-    outers = [node for node, inner in other.steps.items() if origin(node) in names and _unrolls(inner.values())]
-    other.placements |= dict.fromkeys(outers, IN_BLOCKS)
-    return other if len(outers) == len(loops) else found
+    obstacles = unrolling.MIXED, unrolling.TOO_LONG, unrolling.UNCOUNTED
+    loops = [node for node in graph if found.placements[node].advice in obstacles and loop_blocks.suits_blocks(node)]
+    while loops:
+        other = _Surveyor(Survey(loop_blocks.in_blocks(graph, loops)), accelerator).run()
+        outers = {origin(node): node for node, inner in other.steps.items() if _unrolls(inner.values())}
+        if loops == (loops := [node for node in loops if origin(node) in outers]):
+            other.placements |= {outers[origin(node)]: IN_BLOCKS for node in loops}
+            return other
+    return found
 
 
 def _unrolls(surveys: Iterable[Survey]) -> bool:
@@ -172,9 +173,10 @@ class _Surveyor:
 
     def _place_control(self, node: Node) -> Placement:
         accelerator, obstacle = self._accelerator, ""
-        is_candidate = accelerator and unrolling.is_worth_unrolling(node) and not accelerator.objection(node)
-        if accelerator and is_candidate and not (obstacle := self._unroll(node, accelerator)):
-            return Placement(accelerator.name)
+        if accelerator and unrolling.is_worth_unrolling(node) and not accelerator.objection(node):
+            obstacle = self._unroll(node, accelerator)
+            if not obstacle:
+                return Placement(accelerator.name)
         halves = rounds.split(node) if node.op_type == LOOP else None
         inner = {name: self._survey_body(node, body) for name, body in (halves or bodies(node)).items()}
         within = [placement for each in inner.values() for placement in each.placements.values()]

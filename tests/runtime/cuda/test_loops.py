@@ -193,7 +193,7 @@ def test_cudnns_layers(device, op_type, gates, attrs):
 
 
 @pytest.mark.parametrize("device", LIBRARY_DEVICES)
-def test_kerass_layers_are_one_segment_once_their_length_is_stated(tmp_path, device):
+def test_kerass_layers_go_in_blocks_until_their_length_is_stated(tmp_path, device, short_blocks):
     keras = pytest.importorskip("keras")
     ids = keras.Input([None], dtype="int32", name="ids")
     x = keras.layers.GRU(4, return_sequences=True, go_backwards=True)(keras.layers.Embedding(5, 3, mask_zero=True)(ids))
@@ -202,3 +202,6 @@ def test_kerass_layers_are_one_segment_once_their_length_is_stated(tmp_path, dev
     [runner], given = engine.executor.runners, np.random.default_rng(0).integers(0, 5, (9, 4), np.int32)
     assert runner.program_for([given])[0], "it ran on the CPU"
     assert_same(*engine.run({"ids": given}).values(), model(given).numpy())
+    engine = graphkiln.load(tmp_path, device=device, precision="fp32")
+    assert list(engine.executor.plan.placements.values()).count(placement.IN_BLOCKS) == 2
+    assert_same(*engine.run({"ids": given[:, :3]}).values(), model(given[:, :3]).numpy())
