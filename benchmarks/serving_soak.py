@@ -85,6 +85,15 @@ class Visitor:
         reply = json.loads(self._http.post("/v2/models/same/infer", json_request({"x": x}))[0])
         assert_array_equal(read_json_reply(reply)["y"], x, strict=True)
 
+    def large_json(self):
+        """It is read in pieces, by two processes. A copy that is given up goes just before it."""
+        x = self._rows(25_000)
+        body = json_request({"x": x}, flat=self._random.integers(2))
+        with Client(self._address) as impatient:
+            impatient.connection.request("POST", "/v2/models/same/infer", body)
+        reply = json.loads(self._http.post("/v2/models/same/infer", body)[0])
+        assert_array_equal(read_json_reply(reply)["y"], x, strict=True)
+
     def predict(self):
         x = self._rows(3, 500)
         reply = json.loads(self._http.post("/v1/models/same:predict", json.dumps({"instances": x.tolist()}))[0])
@@ -121,7 +130,7 @@ class Visitor:
 
     MIX = {  # noqa: RUF012
         **{swapped: 25, joined: 25, never_joined: 8, with_a_scalar: 8, ensemble: 5, large: 1},
-        **{as_json: 8, predict: 8, malformed: 8, dropped: 2, cancelled: 2},
+        **{as_json: 7.5, large_json: 0.5, predict: 8, malformed: 8, dropped: 2, cancelled: 2},
     }
 
 

@@ -25,9 +25,10 @@ from graphkiln.serve.settings import Settings
 T = TypeVar("T")
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_HEAP_BLOCK = 32 << 20
 _SPARE_HEAP = 256 << 20
+_MOST_HEAPS = 4  # Each keeps its own spare, and threads that come and go would visit eight for each core.
 _EXPECTED_FILES = 4096
 
 
@@ -49,6 +50,7 @@ def keep_freed_memory() -> None:
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
+        _GLIBC.mallopt(_M_ARENA_MAX, _MOST_HEAPS)
 
 
 def tidy_memory() -> None:
