@@ -83,6 +83,7 @@ def test_requests_with_the_same_json_each_get_their_own_answer_or_refusal(server
             assert_same(
                 client.infer("reshaped", {"x": np.full((2, 4), step, "f")})["y"], np.full((2, 1), 4 * step, "f")
             )
+            assert client.infer("same", {"x": np.zeros((1, 0), "f")})["y"].shape == (1, 0)
             named = client.infer("namer", {"x": np.float32([[0.5, step]])})
             assert named["name"].item() == (b"right" if step else b"left")
             kept = client.infer("positive", {"x": a - 2})["y"]

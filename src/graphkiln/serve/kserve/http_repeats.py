@@ -25,9 +25,8 @@ class Repeat:
         # No check looks at the values, so pages that are never touched stand in for them.
         given = read_inputs(frontend, head, np.empty(body_size - json_length, np.uint8).data)
         self.call, self._head = Call(frontend, servable, head.wanted, head.parameters), head
-        starts = dict(
-            zip(given, accumulate((each.nbytes for each in given.values()), initial=json_length), strict=False)
-        )
+        offsets = accumulate((array.nbytes for array in given.values()), initial=json_length)
+        starts = dict(zip(given, offsets, strict=False))
         checked = servable.interface.to_model(given)
         self._inputs = [(name, array.shape, array.dtype, starts[name]) for name, array in checked.items()]
         self._outputs: list[tuple[Any, ...]] | None = None
