@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import operator
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Generic, TypeVar
 
 from onnx_ir import Graph, Node, Value
@@ -57,22 +58,24 @@ class SideBySide(Generic[Given, Result]):
         if len(first) < 2:
             return list(map(self._function, first))
         queue = _Queue(itertools.chain(first, rounds), self._timed)
-        helpers: list[Future[None]] = []
-        try:
-            while queue.is_open:
-                if self._is_heavy and not helpers:
-                    helpers = [_pool().submit(queue.run_all) for _ in range(usable_cores() - 1)]
-                queue.run_next()
-        finally:
-            queue.is_open = False
-            wait([helper for helper in helpers if not helper.cancel()])  # one that has not begun is not waited for
-        return queue.results()
+        while queue.is_open and not self._is_heavy:
+            queue.run_next()
+        return queue.finish(usable_cores() if queue.is_open else 1)
 
     def _timed(self, given: Given) -> Result:
         start = time.thread_time()
         result = self._function(given)
         self._is_heavy = time.thread_time() - start > _LIGHTEST_SHARED
         return result
+
+
+def run_jobs(jobs: Sequence[Callable[[], object]], most_threads: int) -> None:
+    """As `SideBySide`, for a caller that knows how many threads its work is worth."""
+    if (threads := min(most_threads, len(jobs), usable_cores())) > 1:
+        _Queue(iter(jobs), operator.call).finish(threads)
+        return
+    for job in jobs:
+        job()
 
 
 class _Queue(Generic[Given, Result]):
@@ -82,8 +85,14 @@ class _Queue(Generic[Given, Result]):
         self._errors: dict[int, Exception] = {}
         self.is_open = True
 
-    def results(self) -> list[Result]:
-        """Or the first round's error. That is let go of, since a cycle would keep the rounds' memory in use."""
+    def finish(self, threads: int) -> list[Result]:
+        """Or raise the first round's error. That is let go of, since a cycle would keep the rounds' memory in use."""
+        helpers = [_pool().submit(self.run_all) for _ in range(threads - 1)]
+        try:
+            self.run_all()
+        finally:
+            self.is_open = False
+            wait([helper for helper in helpers if not helper.cancel()])  # one that has not begun is not waited for
         try:
             if self._errors:
                 raise self._errors[min(self._errors)]

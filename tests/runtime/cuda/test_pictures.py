@@ -219,9 +219,13 @@ class FakeDecoder:
 
     def __call__(self, files, sizes):
         taken = (index for index, size in enumerate(sizes) if size and not index % 2)
-        pixels = {at: simplejpeg.decode_jpeg(files[at], fastdct=True) + np.uint8(self.error) for at in taken}
-        self.count += sum(files[index] is not reading.blank_file() for index in pixels)
-        return reading.Decoded({index: each.ctypes.data for index, each in pixels.items()}, pixels)
+        pixels = {index: np.zeros(sizes[index], np.uint8) for index in taken}
+
+        def run():
+            for index, each in pixels.items():
+                each[...] = simplejpeg.decode_jpeg(files[index], fastdct=True, strict=False) + np.uint8(self.error)
+
+        return reading.Decoded({index: each.ctypes.data for index, each in pixels.items()}, pixels, run)
 
 
 @pytest.mark.interpreter
@@ -250,6 +254,7 @@ def test_nvjpeg_is_used_only_where_a_build_has_verified_it(loaded, tmp_path, mon
         build().save(path := tmp_path / "model.engine")
         engine = graphkiln.load(path, device="interpreter")
         assert_same(*run(engine, FILES), want)
+        run(engine, np.array([FILES[0][:-200] + b"\xff\xd9"], object))  # which is damaged, and so left to the host
         assert (engine.decoder, engine.accelerator.decoder.count) == ("nvjpeg", 3)
         assert "nvJPEG" in str(engine.report) and "nvJPEG" in str(inspect(path, device="interpreter").segments[0])
     assert_same(*run(graphkiln.load(path, device="interpreter"), FILES), want)

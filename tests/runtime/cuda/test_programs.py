@@ -133,6 +133,10 @@ def test_nvjpeg_gives_nearly_the_same_pixels_and_leaves_other_files_to_the_host(
         call = [white, np.array(saved(photo(97 * number, 131), "JPEG", **options), object)]
         assert np.abs(ours(call)[0] - reference(call)[0]).mean() < (2 if number <= len(kinds) else 1e-3)
         assert accelerator.decoder.count == min(number, len(kinds))
+    whole = saved(photo(200, 300), "JPEG")
+    for damaged in (whole[:5000] + whole[-2:], whole[:5000] + whole[-2:] + whole[5002:]):
+        call = [white, np.array(damaged, object)]
+        assert_same(*ours(call), *reference(call))
     with pytest.raises(InputError, match="truncated"):
         ours([white, np.array(saved(photo(), "JPEG")[:-300], object)])
 

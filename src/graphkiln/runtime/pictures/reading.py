@@ -8,7 +8,6 @@ rows, and the address of its pixels if the GPU decoded them. A record has three 
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,11 +21,12 @@ from graphkiln.runtime.backend import Runner
 from graphkiln.runtime.host.pictures import jpeg
 from graphkiln.runtime.pictures.tracing import Sampling
 from graphkiln.runtime.pool import Pool
-from graphkiln.runtime.rounds import SideBySide
+from graphkiln.runtime.rounds import SideBySide, run_jobs
 
 # In bytes. Of a picture that is past either, only the pixels that the resize reads are sent.
 _LARGEST_WHOLE = 8 << 20
 _SPARE_IN_BLOCK = 256 << 20  # which a call's pictures share equally
+_WORTH_A_THREAD = 8 << 10  # bytes of files
 _SIZES_KEPT = 2048
 _ALIGNMENT = 64  # so that no two threads write to one cache line
 
@@ -38,18 +38,20 @@ class Decoded(NamedTuple):
     """Of the pixels on the GPU, by the index of their file."""
     block: object
     """They stay there for as long as this is held."""
+    run: Callable[[], None]
+    """Puts them there."""
 
 
 class GpuDecoder(Protocol):
     pool: Pool
     count: int
-    """Of the files that it has decoded, other than the blank one."""
+    """Of the files whose pixels have been used, other than the blank one. The readers keep it."""
 
     def __call__(self, files: Sequence[bytes], sizes: Sequence[_Size | None]) -> Decoded:
-        """To RGB, those that have a size and that it can take."""
+        """Get ready to decode, to RGB, those that have a size and that it can take."""
 
 
-_NONE_DECODED = Decoded({}, None)
+NONE_DECODED = Decoded({}, None, lambda: None)
 
 
 def taps_bytes(sampling: Sampling) -> int:
@@ -88,20 +90,21 @@ class PictureReader:
         self, sampling: Sampling, taps: Runner, plain: Runner, pool: Pool, gpu: GpuDecoder | None, *, is_single: bool
     ) -> None:
         self._sampling, self._pool, self._gpu, self._is_single = sampling, pool, gpu, is_single
-        self._taps = functools.lru_cache(_SIZES_KEPT)(functools.partial(_taps, taps, threading.Lock()))
+        self._taps = functools.lru_cache(_SIZES_KEPT)(functools.partial(_taps, taps))
         self._taps_bytes = taps_bytes(sampling)
         self._fewest_bytes = 4 * math.prod(sampling.shape)  # which hold all that the resize reads of any picture
         options = sampling.decoding
         self._decode = HOST_OPS["DecodeImage"].bound([None], options)
         self._jpeg = {name: options[name] for name in ("fancy", "accurate", "recover") if name in options}
         self._is_direct = sampling.takes_whole_jpegs
-        self._fill_all, self._plain = SideBySide(self._fill), SideBySide(plain)
+        self._plain = SideBySide(plain)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         [files] = arrays
         if files.size and files.ndim != self._is_single:
-            with suppress(InputError, ValueError):
-                return [self._packed(files)]
+            for gpu in (self._gpu, None) if self._gpu else (None,):
+                with suppress(InputError, ValueError):
+                    return [self._packed(files, gpu)]
         return [self._plainly(files)]
 
     def _plainly(self, files: np.ndarray) -> np.ndarray:
@@ -109,11 +112,11 @@ class PictureReader:
         rows = self._plain([file] for file in each)
         return np.array(rows, np.float32).reshape(len(each), *self._sampling.shape)
 
-    def _packed(self, files: np.ndarray) -> Pictures:
+    def _packed(self, files: np.ndarray, gpu: GpuDecoder | None) -> Pictures:
         contents: list[bytes] = files.ravel().tolist()
         most = self._fewest_bytes + min(_LARGEST_WHOLE, _SPARE_IN_BLOCK // len(contents))
         sizes = [self._size_of(data, most) for data in contents]
-        decoded = self._gpu(contents, sizes) if self._gpu else _NONE_DECODED
+        decoded = gpu(contents, sizes) if gpu else NONE_DECODED
         rooms = (
             0 if index in decoded.addresses else math.prod(size) if size else self._fewest_bytes
             for index, size in enumerate(sizes)
@@ -121,12 +124,14 @@ class PictureReader:
         lengths = (_aligned(self._taps_bytes + room) for room in rooms)
         starts = list(itertools.accumulate(lengths, initial=_aligned(8 + 24 * len(contents))))
         block = self._pool.lend(starts[-1])
-        records = (block[start:end] for start, end in itertools.pairwise(starts))
-        left = (None if index in decoded.addresses else data for index, data in enumerate(contents))
+        records = [block[start:end] for start, end in itertools.pairwise(starts)]
+        widths = self._fill(contents, sizes, records, decoded)
         head = [len(contents)]
-        for index, line in enumerate(self._fill_all(zip(left, sizes, records, strict=True))):
-            head += starts[index], line, decoded.addresses.get(index, 0)
+        for index, width in enumerate(widths):
+            head += starts[index], width * self._sampling.shape[2], decoded.addresses.get(index, 0)
         np.ndarray(len(head), np.int64, block)[:] = head
+        if gpu:
+            gpu.count += sum(contents[index] is not blank_file() for index in decoded.addresses)
         shape = len(contents), *self._sampling.shape
         return Pictures(self._sampling, shape, block, decoded, functools.partial(self._plainly, files))
 
@@ -137,38 +142,56 @@ class PictureReader:
         size = *plane, self._sampling.shape[2]
         return size if math.prod(size) <= most else None
 
-    def _fill(self, job: tuple[bytes | None, _Size | None, np.ndarray]) -> int:
-        """There is no file if the GPU has decoded it. Returns the bytes in a row of pixels."""
-        data, size, record = job
-        room = record[self._taps_bytes :]
-        if size:
-            if data:
-                jpeg.decode(data, size[2], size=size, into=room, **self._jpeg)
-            taps, width = self._taps(*size[:2]), size[1]
+    def _fill(
+        self, files: list[bytes], sizes: list[_Size | None], records: list[np.ndarray], decoded: Decoded
+    ) -> list[int]:
+        """Returns the width of each record's pixels."""
+        widths = [size[1] if size else 0 for size in sizes]
+
+        def fill(index: int) -> None:
+            if index in decoded.addresses:  # past any damage, the GPU leaves the pixels of an earlier file
+                jpeg.check_whole(files[index])
+            elif size := sizes[index]:
+                jpeg.decode(files[index], size[2], size=size, into=records[index][self._taps_bytes :], **self._jpeg)
+            else:
+                widths[index] = self._fill_by_copying(files[index], records[index])
+
+        def write_taps() -> None:
+            """On one thread, since those of new sizes take many tiny ops, which would mostly wait for each other."""
+            for size, record in zip(sizes, records, strict=True):
+                if size:
+                    record[: self._taps_bytes] = self._taps(*size[:2])
+
+        jobs: list[Callable[[], None]] = [functools.partial(fill, index) for index in range(len(files))]
+        jobs[1:1] = [decoded.run] if decoded.addresses else []
+        if len(files) > 1:
+            jobs.insert(0, write_taps)
         else:
-            [pixels] = call(self._decode, [np.array(data, object)], [np.dtype(np.uint8)])
-            taps = self._taps(*pixels.shape[:2])
-            if pixels.size > room.size:
-                pixels, taps = _thinned(pixels, taps, self._sampling.shape[0])
-            room[: pixels.size].reshape(pixels.shape)[...], width = pixels, pixels.shape[1]
-        np.ndarray(taps.shape, np.int32, record)[...] = taps
-        return width * self._sampling.shape[2]
+            write_taps()
+        run_jobs(jobs, 1 + sum(map(len, files)) // _WORTH_A_THREAD)
+        return widths
+
+    def _fill_by_copying(self, data: bytes, record: np.ndarray) -> int:
+        [pixels] = call(self._decode, [np.array(data, object)], [np.dtype(np.uint8)])
+        record[: self._taps_bytes], room = self._taps(*pixels.shape[:2]), record[self._taps_bytes :]
+        if pixels.size > room.size:
+            pixels = _thinned(pixels, record[: self._taps_bytes].view(np.int32).reshape(3, -1), self._sampling.shape[0])
+        room[: pixels.size].reshape(pixels.shape)[...] = pixels
+        return pixels.shape[1]
 
 
-def _taps(run: Runner, lock: "threading.Lock", height: int, width: int) -> np.ndarray:
-    with lock:  # many tiny ops at once would mostly wait for the session's allocator
-        first, second, shares = run([np.array(height, np.int64), np.array(width, np.int64)])
-    return np.array([first, second, shares.view(np.int32)], np.int32)
+def _taps(run: Runner, height: int, width: int) -> np.ndarray:
+    first, second, shares = run([np.array(height, np.int64), np.array(width, np.int64)])
+    return np.concatenate([first, second, shares.view(np.int32)], dtype=np.int32).view(np.uint8)
 
 
-def _thinned(pixels: np.ndarray, taps: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray]:
-    """Only the rows and the columns that are read, and the taps for those."""
-    taps = taps.copy()
+def _thinned(pixels: np.ndarray, taps: np.ndarray, height: int) -> np.ndarray:
+    """Only the rows and the columns that are read. `taps` are changed to fit."""
     for axis, lines in enumerate((taps[:2, :height], taps[:2, height:])):
         kept, places = np.unique(lines, return_inverse=True)
         np.copyto(lines, places, where=lines >= 0)
         pixels = pixels.take(kept, axis)
-    return pixels, taps
+    return pixels
 
 
 def _aligned(nbytes: int) -> int:

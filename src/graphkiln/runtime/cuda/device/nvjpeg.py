@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 from graphkiln.errors import DeviceError, InputError, install_command
 from graphkiln.runtime.cuda.device.driver import checked
 from graphkiln.runtime.cuda.device.interface import rounded_up
-from graphkiln.runtime.pictures.reading import Decoded, blank_file
+from graphkiln.runtime.pictures.reading import NONE_DECODED, Decoded
 from graphkiln.runtime.pool import Pool
 
 # From nvjpeg.h.
@@ -30,8 +30,8 @@ class NvJpeg:
     """It has a stream of its own, so one call's files are decoded while another's layers run."""
 
     def __init__(self, enter: Callable[[], None], allocate: Callable[[int], Any]) -> None:
-        self._enter, self.pool, self._lock = enter, Pool(allocate), threading.Lock()
-        self.count = 0
+        self._enter, self.pool, self.count = enter, Pool(allocate), 0
+        self._parsing, self._decoding = threading.Lock(), threading.Lock()
         self._library = library = _library()
         self._handle, self._state, self._header = handles = c_void_p(), c_void_p(), c_void_p()
         enter()
@@ -45,19 +45,18 @@ class NvJpeg:
         weakref.finalize(self, _destroy, library, *handles, self._stream).atexit = False
 
     def __call__(self, files: Sequence[bytes], sizes: Sequence[tuple[int, int, int] | None]) -> Decoded:
-        with self._lock:
-            self._enter()
+        self._enter()
+        with self._parsing:
             taken = {index: size for index, size in enumerate(sizes) if size and self._takes(files[index])}
-            if not taken:
-                return Decoded({}, None)
-            lengths = (rounded_up(height * width * 3) for height, width, _ in taken.values())
-            *starts, total = itertools.accumulate(lengths, initial=0)
-            block, planes = self.pool.lend(total), np.zeros((len(taken), 2, _PLANES), np.int64)
-            addresses = [block.data_ptr() + start for start in starts]
-            planes[:, 0, 0], planes[:, 1, 0] = addresses, [width * 3 for _, width, _ in taken.values()]
-            self._decode([files[index] for index in taken], planes)
-            self.count += sum(files[index] is not blank_file() for index in taken)
-        return Decoded(dict(zip(taken, addresses, strict=True)), block)
+        if not taken:
+            return NONE_DECODED
+        lengths = (rounded_up(height * width * 3) for height, width, _ in taken.values())
+        *starts, total = itertools.accumulate(lengths, initial=0)
+        block, planes = self.pool.lend(total), np.zeros((len(taken), 2, _PLANES), np.int64)
+        addresses = [block.data_ptr() + start for start in starts]
+        planes[:, 0, 0], planes[:, 1, 0] = addresses, [width * 3 for _, width, _ in taken.values()]
+        run = functools.partial(self._decode, [files[index] for index in taken], planes)
+        return Decoded(dict(zip(taken, addresses, strict=True)), block, run)
 
     def _takes(self, data: bytes) -> bool:
         """Not a progressive file, for one. Nor one that is cut short, which it would not refuse."""
@@ -71,11 +70,13 @@ class NvJpeg:
     def _decode(self, files: list[bytes], planes: np.ndarray) -> None:
         library, count = self._library, len(files)
         contents, lengths = (c_char_p * count)(*files), (c_size_t * count)(*map(len, files))
-        status = library.nvjpegDecodeBatchedInitialize(self._handle, self._state, count, 1, _INTERLEAVED_RGB)
-        status = status or library.nvjpegDecodeBatched(
-            self._handle, self._state, contents, lengths, c_void_p(planes.ctypes.data), c_void_p(int(self._stream))
-        )
-        checked(cu.cuStreamSynchronize(self._stream))
+        with self._decoding:
+            self._enter()
+            status = library.nvjpegDecodeBatchedInitialize(self._handle, self._state, count, 1, _INTERLEAVED_RGB)
+            status = status or library.nvjpegDecodeBatched(
+                self._handle, self._state, contents, lengths, c_void_p(planes.ctypes.data), c_void_p(int(self._stream))
+            )
+            checked(cu.cuStreamSynchronize(self._stream))
         if status:
             raise InputError(f"nvJPEG fails with status {status}")
 
