@@ -66,6 +66,7 @@ def few_lanes(monkeypatch):
         (1, (3, 50, 1.0, 0.9), {"pad_per_class": True}),
         (3, (200, 70, 0.0, -np.inf), {}),
         (1, (4, 1, 0.5, np.inf), {}),
+        (1, (40, 12, 0.0, -np.inf), {}),
     ],
 )
 def test_combined_suppression(tmp_path, device, lists, limits, attrs, few_lanes):

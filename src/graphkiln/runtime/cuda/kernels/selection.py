@@ -25,6 +25,7 @@ from graphkiln.runtime.cuda.views import View, dense_strides
 MOST_LANES = 2048
 MOST_AT_A_TIME = 64
 _MOST_WARPS = 8
+_STEPS_AMONG_OTHERS = 2  # the best of each class are enough to tell when to stop
 _LONGEST_UNROLLED = 8  # steps through a row, whose loads are then in flight together
 
 _FLOAT, _INDEX = np.dtype(np.float32), np.dtype(np.int64)
@@ -42,7 +43,8 @@ def selection_tactics(group: Group, target: Target) -> list[Tactic]:
     kept = View(SCRATCH, _FLOAT, shape, dense_strides(shape), _end_of(places) // _FLOAT.itemsize)
 
     def calls() -> list[Call]:
-        return [_each_class(group, target, keys, places, kept), _merge_classes(group, target, keys, places, kept)]
+        steps = (step(group, target, keys, places, kept) for step in (_each_class, _merge_classes))
+        return [_clear(group, target, kept), *steps]
 
     return [Tactic("each class, then the best of all", calls, _end_of(kept))]
 
@@ -55,6 +57,16 @@ def _best_calls(group: Group, target: Target, keys: View) -> list[Call]:
         for value, view in group.stores:
             row.keep(view, "index" if value.index() else "tl.load(scores + index, alive)")
     return [row.launch("best")]
+
+
+def _clear(group: Group, target: Target, kept: View) -> Launch:
+    code, size = Code(group, target), math.prod(kept.shape)
+    code.write(f"i = {code.run_of(code.program_id(), MOST_LANES)}")
+    code.wait_for_operands()
+    code.let_next_start()
+    blanks = literal(-math.inf, _FLOAT, f"[{MOST_LANES}]")
+    code.write(f"tl.store({code.pointer(kept)} + i, {blanks}, i < {code.number(size)})")
+    return code.launch("clear", (ceil_div(size, MOST_LANES), 1), warps=4)
 
 
 def _each_class(group: Group, target: Target, keys: View, places: View, kept: View) -> Launch:
@@ -105,7 +117,7 @@ def _each_class(group: Group, target: Target, keys: View, places: View, kept: Vi
     with row.candidates(least=attrs["least"], thin=suppress):
         row.keep(places, "first_place + index")
         row.keep(kept, "tl.load(scores + index, alive)")
-    row.fill(kept, -math.inf)
+        row.stop_if_outdone(kept, attrs["total"])
     # A fused multiply-add rounds once where TensorFlow rounds twice, and an overlap at the threshold would show that.
     launch = row.launch("suppress")
     return replace(launch, kernel=replace(launch.kernel, contracts=False))
@@ -178,6 +190,25 @@ class _Row:
     def keep(self, view: View, expression: str) -> None:
         self._code.write(f"tl.store({self.start_of(view)} + rank, {expression}, alive & (rank < {self._most}))")
 
+    def stop_if_outdone(self, kept: View, total: int) -> None:
+        """If the classes of this picture have kept `total` that are better than any left here.
+
+        Other blocks are writing there meanwhile. What is missed only delays the stop, and so changes no answer.
+        """
+        code, (_, classes, length) = self._code, kept.shape
+        depth = min(length, ceil_div(_STEPS_AMONG_OTHERS * self._lanes, classes))
+        with code.block("if ceiling > 0:"):
+            code.write(f"""
+                others = {code.pointer(kept)} + (row // {classes}).to(tl.int64) * {classes * length}
+                better = tl.zeros([{self._lanes}], tl.int32)
+                for part in tl.static_range({ceil_div(classes * depth, self._lanes)}):
+                    at = part * {self._lanes} + lane
+                    place = others + at // {depth} * {length} + at % {depth}
+                    other = tl.load(place, at < {classes * depth}, float("-inf"), volatile=True)
+                    better += ({_level("other", _FLOAT)} > (ceiling >> {self._index_bits})).to(tl.int32)
+                ceiling = tl.where(tl.sum(better) >= {total}, 0, ceiling)
+            """)
+
     def fill(self, view: View, number: float) -> None:
         """The places that nothing was kept in."""
         length, blanks = view.shape[-1], literal(number, view.dtype, f"[{self._lanes}]")
@@ -205,15 +236,9 @@ class _Row:
                 n = step * {self._lanes} + lane
                 x = {widened(f"tl.load(scores + n * {self._scores.strides[-1]}, n < {self._length})", dtype)}
             """)
-            if is_floating(dtype):  # as integers in the same order, with the two zeros equal and NaN on top
-                code.write(f"""
-                    size = x.to(tl.int32, bitcast=True) & {2**31 - 1}
-                    level = tl.where(x != x, {2**31 - 1}, tl.where(x < 0, -size, size))
-                """)
-            level = f"({'level' if is_floating(dtype) else 'x'}.to(tl.int32){'' if largest else ' ^ -1'})"
             passes = "" if least is None else f" & (x > {literal(least, _FLOAT)})"
             code.write(f"""
-                found = (({level}.to(tl.int64) + {2**31}) << {self._index_bits}) + ({self._length} - n)
+                found = ({_level("x", dtype, largest)} << {self._index_bits}) + ({self._length} - n)
                 found = tl.where((n < {self._length}) & (found <= ceiling){passes}, found, 0)
                 second = tl.maximum(second, tl.minimum(best, found))
                 best = tl.maximum(best, found)
@@ -234,6 +259,14 @@ class _Row:
                     ceiling = tl.where(is_enough, middle, ceiling)
                     count = tl.where(is_enough, above, count)
         """)
+
+
+def _level(x: str, dtype: np.dtype, largest: bool = True) -> str:
+    """A number from 0 to 2**32 that is higher for a better score. The two zeros are equal, and NaN is the largest."""
+    if is_floating(dtype):
+        size = f"({x}.to(tl.int32, bitcast=True) & {2**31 - 1})"
+        x = f"tl.where({x} != {x}, {2**31 - 1}, tl.where({x} < 0, -{size}, {size}))"
+    return f"(({x}.to(tl.int32){'' if largest else ' ^ -1'}).to(tl.int64) + {2**31})"
 
 
 def _end_of(view: View) -> int:
