@@ -10,7 +10,7 @@ from graphkiln.ir.lineage import name_tensors
 from graphkiln.precision import Scheme
 from graphkiln.precision.quantize import tensors_to_calibrate
 from graphkiln.runtime.cuda import tuning
-from graphkiln.runtime.cuda.fusion import Kind, fuse
+from graphkiln.runtime.cuda.fusion import fuse
 from graphkiln.runtime.cuda.kernels import code, library, tactics_for, teams
 from graphkiln.runtime.cuda.kernels.checks import number_checks
 from graphkiln.runtime.cuda.kernels.tactic import Target
@@ -99,7 +99,7 @@ def test_teams_that_take_many_tiles(name, precision, monkeypatch):
         pytest.skip("only Hopper has kernels in teams")
 
     def tactic(index, group, real):
-        found = teams.team_tactics(group, target) if group.kind == Kind.PRODUCT else []
+        found = teams.team_tactics(group, target)
         return [found[index % len(found)]] if found else tactics_for(group, real)[:1]
 
     for index in range(most):
@@ -171,7 +171,7 @@ def test_kernels_compile_without_a_gpu(target, name, precision):
 def test_kernels_in_teams_compile_without_a_gpu(name, precision):
     graph, arrays, _ = in_precision(name, precision)
     target = replace(HOPPER, processors=3)
-    found = [teams.team_tactics(g, target) for g in groups_of(graph, arrays, target) if g.kind == Kind.PRODUCT]
+    found = [teams.team_tactics(group, target) for group in groups_of(graph, arrays, target)]
     assert sum(map(bool, found)) >= 3
     assert_compiled([tactic for tactics in found for tactic in tactics[:1] + tactics[-1:]], target)
 

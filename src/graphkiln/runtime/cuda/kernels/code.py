@@ -26,9 +26,9 @@ _FUNCTIONS = {
 }
 
 
-def _assembly(instructions: str, constraints: str, result: str, pure: bool = True) -> str:
-    at_once = constraints.count(",")
-    return f'tl.inline_asm_elementwise("{instructions}", "{constraints}", [x], tl.{result}, {pure}, {at_once})'
+def _assembly(instructions: str, constraints: str, result: str, pure: bool = True, operands: str = "x") -> str:
+    at_once = 4 if result == "int8" else constraints.count(",")
+    return f'tl.inline_asm_elementwise("{instructions}", "{constraints}", [{operands}], tl.{result}, {pure}, {at_once})'
 
 
 _FOUR_TO_INT8 = (
@@ -41,9 +41,16 @@ _FOUR_TO_INT8 = (
 _BYTE_AS_FLOAT = "prmt.b32 ${0}, a, 0x4B000000, 0x754{0}; sub.f32 ${0}, ${0}, 8388736.0; "
 _FOUR_FROM_INT8 = "{ .reg .b32 a; xor.b32 a, $4, 0x80808080; " + "".join(map(_BYTE_AS_FLOAT.format, range(4))) + "}"
 
+# Of two 16-bit numbers, the larger has the larger high byte. So they serve for the odd bytes, and then the even ones.
+_FOUR_LARGER_BYTES = (
+    "{ .reg .b32 a, b, c; shl.b32 a, $1, 8; shl.b32 b, $2, 8; max.s16x2 a, a, b; max.s16x2 c, $1, $2; "
+    "prmt.b32 $0, a, c, 0x7351; }"
+)
+
 # The interpreter has its own.
 _INSTRUCTIONS = {
     "from_int8(x)": _assembly(_FOUR_FROM_INT8, "=r,=r,=r,=r,r", "float32") + " if x.numel > 3 else x.to(tl.float32)",
+    "larger_bytes(x, y)": _assembly(_FOUR_LARGER_BYTES, "=r,r,r", "int8", operands="x, y"),
     "prefetch(x)": _assembly("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", "int32", pure=False),
     "quick_tanh(x)": _assembly("tanh.approx.f32 $0, $1;", "=r,r", "float32"),
     "to_bfloat16(x)": "x.to(tl.bfloat16)",

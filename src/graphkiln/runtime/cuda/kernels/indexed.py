@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 from onnx_ir import Node
 
 from graphkiln.ir.values import attributes, dtype_of
@@ -73,7 +74,14 @@ def _slide(code: Code, tile: Tile, frame: Frame, node: Node, x: View, weights: V
         if weights:
             place = f"{code.pointer(weights)} + (tap * {frame.shape[1]} + {channel} + {tile.zeros(frame)})"
             element += " * " + widened(f"tl.load({place}, {tile.mask(frame)}, 0.0)", weights.dtype)
-        code.write(f"{total} = ({arithmetic.combined(reduction, total, element)}).to({working_type(dtype)})")
+        joined = arithmetic.combined(reduction, total, element)
+        if (
+            (reduction, dtype) == ("ReduceMax", np.int8)
+            and code.target.capability >= 90
+            and not code.target.is_interpreted
+        ):
+            joined = f"larger_bytes({total}, {element})"
+        code.write(f"{total} = ({joined}).to({working_type(dtype)})")
         if counts:
             code.write(f"{count} += ({all_of(inside)}).to({working_type(dtype)})")
     return code.let(f"{total} / {count}") if node.op_type == "AveragePool" else total

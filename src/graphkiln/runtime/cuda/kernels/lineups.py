@@ -16,10 +16,13 @@ _CACHE_BYTES = 64 << 10  # left out of shared memory by a kernel that reads thro
 
 _WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256)
 # Rows, the most columns and warps, for a team that works alone.
-_ALONE = [(rows, most, 4) for rows in (64, 128) for most in (16, 32, 64, 96, 128) if rows * most <= 64 * 128]
+_ALONE = [(rows, most, 4) for rows in (64, 128) for most in (16, 32, 48, 64, 96, 128) if rows * most <= 64 * 128]
 _ALONE += [(128, 96, 8), (128, 128, 8), (128, 192, 8), (128, 256, 8), (256, 64, 8), (256, 128, 8)]
 # Rows, the most columns and teams, for teams of four warps that take turns.
 _IN_TURNS = [(128, 128, 2), (64, 256, 2), (256, 64, 2), (64, 128, 3), (128, 64, 3), (64, 64, 4)]
+# Rows, the most columns, warps and teams that leave the registers for keeping vectors.
+_WITH_VECTORS = [(128, 64, 4, 3), (64, 128, 4, 2), (64, 64, 4, 4)]
+_DEEPEST_SHALLOW = 512
 
 # Rough costs on one multiprocessor. They need only rank: timing decides.
 _BYTES_PER_CYCLE = 50
@@ -33,11 +36,15 @@ class Lineup(Blocking):
     teams: int = 1
     keeps_weights: bool = False
     """Whether a block's weights stay in shared memory from tile to tile."""
+    keeps_vectors: bool = False
+    """Whether its columns' scales and biases stay in registers too. In 8 bits, they outweigh a shallow tile."""
     is_cached: bool = False
     """Whether the left matrix is read through the first cache, which spares loads where windows overlap."""
 
     def __str__(self) -> str:
-        options = ", weights kept" * self.keeps_weights + ", cached" * self.is_cached
+        options = (
+            ", weights kept" * self.keeps_weights + " with vectors" * self.keeps_vectors + ", cached" * self.is_cached
+        )
         return f"{super().__str__()}, teams {self.teams}{options}"
 
     @property
@@ -57,7 +64,7 @@ class Lineup(Blocking):
 
     @property
     def team_registers(self) -> int:
-        for_loading = (88 if self.all_warps < 20 else 64) * LOADING_WARPS
+        for_loading = (56 if self.keeps_vectors else 88 if self.all_warps < 20 else 64) * LOADING_WARPS
         return (self.launch_registers * self.all_warps - for_loading) // (self.teams * self.warps) // 8 * 8
 
     @property
@@ -93,6 +100,9 @@ def lineups(problem: Problem, target: Target, *, rereads: bool) -> list[Lineup]:
     small = best(2, (each for rows, most, warps in _ALONE if warps == 4 for each in drafts(rows, most, 4, 1)))
     paired = (replace(each, resident=2) for each in small if each.tiles(problem) < 8 * target.processors)
     chosen = in_turns + alone + [each for draft in paired for each in _fitted(draft, problem, target, may_keep=True)]
+    if problem.itemsize == 1 and problem.depth <= _DEEPEST_SHALLOW:
+        kept = (each for form in _WITH_VECTORS for each in drafts(*form) if each.keeps_weights)
+        chosen += [replace(each, keeps_vectors=True) for each in kept]
     if rereads:
         cached = (replace(each, is_cached=True) for each in chosen if each.rows <= 128 and each.resident == 1)
         fitted = (each for draft in cached for each in _fitted(draft, problem, target, may_keep=True))

@@ -6,31 +6,29 @@ through a ring of slots in shared memory. Each slot has one barrier for being fu
 
 import functools
 import math
-from collections.abc import Callable
 
 from graphkiln.runtime.cuda.device.compiler import Teams
-from graphkiln.runtime.cuda.fusion import Group
+from graphkiln.runtime.cuda.fusion import Group, Kind
 from graphkiln.runtime.cuda.kernels.code import ARGUMENTS, Code
 from graphkiln.runtime.cuda.kernels.lineups import LOADING_WARPS, Lineup, lineups
 from graphkiln.runtime.cuda.kernels.matrices import Matrices, problem_of
+from graphkiln.runtime.cuda.kernels.strips import VECTOR_BYTES, Strips, across, down
 from graphkiln.runtime.cuda.kernels.tactic import Call, Tactic, Target
-from graphkiln.runtime.cuda.kernels.tail import Tail, is_constant_vector
 from graphkiln.runtime.cuda.kernels.tiles import Tile
 from graphkiln.runtime.cuda.kernels.types import language_type
 from graphkiln.runtime.cuda.views import View
 
-_VECTOR_BYTES = 16
 _FEWEST_OPERATIONS = 2**24
 _EARLY_BYTES = 48 << 10
 
 
 def team_tactics(group: Group, target: Target) -> list[Tactic]:
+    if group.kind != Kind.PRODUCT or target.capability != 90 or target.is_interpreted:
+        return []
     node, problem = group.nodes[0], problem_of(group, target)
     left, right, *others = group.indexed[node]
     summed = len(left.shape) - 1 if node.op_type == "MatMul" else 1
-    if target.capability != 90 or target.is_interpreted or problem.count > 1 or problem.itemsize > 2:
-        return []
-    if problem.operations < _FEWEST_OPERATIONS:
+    if problem.count > 1 or problem.itemsize > 2 or problem.operations < _FEWEST_OPERATIONS:
         return []
     if right.buffer.content is None or not all(_has_vectors(view, summed, right) for view in (left, *others)):
         return []
@@ -45,7 +43,7 @@ def team_tactics(group: Group, target: Target) -> list[Tactic]:
 def _has_vectors(view: View, axis: int, weights: View) -> bool:
     """Whether it can be copied as it is, in whole aligned vectors along `axis`."""
     steps = (view.offset, view.shape[axis], *(view.strides[each] for each in view.order if each != axis))
-    is_aligned = math.gcd(*steps) * view.dtype.itemsize % _VECTOR_BYTES == 0
+    is_aligned = math.gcd(*steps) * view.dtype.itemsize % VECTOR_BYTES == 0
     return is_aligned and view.strides[axis] == 1 and view.dtype == weights.dtype
 
 
@@ -56,11 +54,7 @@ class _TeamProduct:
         self.steps = lineup.steps(self.matrices.problem)
         self.tiles = self.code.number(lineup.tiles(self.matrices.problem))
         self.rings = {"lefts": lineup.rows} | {f"rights{start}": width for start, width in lineup.pieces}
-        sizes = {view.dtype.itemsize for _, view in group.stores}
-        self.run = min(_VECTOR_BYTES // sizes.pop() if len(sizes) == 1 else 8, lineup.pieces[-1][1] // 4)
-        """How many columns in a row a thread ends with."""
-        self.strip = 4 * self.run
-        """The tail takes this many columns at a time, and so needs few registers."""
+        self.strips = Strips(self.matrices, lineup)
 
     def write(self) -> list[Call]:
         code, lineup, problem = self.code, self.lineup, self.matrices.problem
@@ -92,7 +86,7 @@ class _TeamProduct:
     def _load(self) -> None:
         code, lineup, matrices = self.code, self.lineup, self.matrices
         # The language sends a copy through the first cache only if it is less than a whole vector.
-        for name, nbytes in (("copied", _VECTOR_BYTES), ("gathered", _VECTOR_BYTES >> lineup.is_cached)):
+        for name, nbytes in (("copied", VECTOR_BYTES), ("gathered", VECTOR_BYTES >> lineup.is_cached)):
             vector = nbytes // matrices.problem.itemsize
             threads = [32 * vector // lineup.depth, lineup.depth // vector]
             code.write(
@@ -108,11 +102,11 @@ class _TeamProduct:
         code.write("position = 0")
         with code.block(f"for block in range({code.program_id()}, {self.tiles}, tl.num_programs(0)):"):
             matrices.locate("block")
-            tile = Tile(f"[{lineup.rows}, {lineup.depth}]", matrices.number_rows(_down(lineup.rows, "gathered")))
+            tile = Tile(f"[{lineup.rows}, {lineup.depth}]", matrices.number_rows(down(lineup.rows, "gathered")))
             matrices.begin(tile)
             with code.block(f"for stage in range({self.steps}):"):
                 code.write(f"slot = position % {lineup.stages}")
-                left = matrices.left_tile(tile, _across(lineup.depth, "gathered"))
+                left = matrices.left_tile(tile, across(lineup.depth, "gathered"))
                 code.write(f"hopper.mbarrier.wait(empty.index(slot), (position // {lineup.stages} + 1) & 1)")
                 self._copy("lefts.index(slot)", *left)
                 if not lineup.keeps_weights:
@@ -126,12 +120,10 @@ class _TeamProduct:
         code.write("hopper.async_copy.commit_group()\nhopper.async_copy.wait_group(0)")
 
     def _copy_weights(self, slot: str) -> None:
-        """Tensor cores leave each thread with pairs of columns. In this order, its pairs make whole vectors."""
         for start, width in self.lineup.pieces:
-            strip, j = self.strip, self.code.let(_down(width, "copied"))
-            column = f"{j} // {strip} * {strip} + {j} // 2 % 4 * {self.run} + {j} % {strip} // 8 * 2 + {j} % 2"
+            column = self.strips.column_of(self.code.let(down(width, "copied")))
             within = self.matrices.number_columns(f"({start} + {column})")
-            right = self.matrices.right_tile(within, _across(self.lineup.depth, "copied"))
+            right = self.matrices.right_tile(within, across(self.lineup.depth, "copied"))
             self._copy(f"rights{start}.index({slot})", *right)
 
     def _copy(self, place: str, addresses: str, mask: str) -> None:
@@ -139,68 +131,22 @@ class _TeamProduct:
 
     def _multiply(self) -> None:
         code, lineup = self.code, self.lineup
-        code.write(f"stored: tl.constexpr = {self._stored_layout()}")
+        self.strips.state_layout()
         if not lineup.keeps_weights:
             lanes = f"tl.arange(0, {32 * lineup.warps}, tl.BlockedLayout([1], [32], [{lineup.warps}], [0]))"
             self.matrices.prefetch_weights(lanes)
+        if lineup.keeps_vectors:
+            self.matrices.locate(code.program_id())
+            self.strips.keep_vectors()
         code.wait_for_operands()
         code.write("turn = 0")
         first, stride = f"{code.program_id()} + team * tl.num_programs(0)", f"{lineup.teams} * tl.num_programs(0)"
         with code.block(f"for block in range({first}, {self.tiles}, {stride}):"):
             self.matrices.locate("block")
-            self._one_tile()
+            self.strips.begin()
+            self._sum()
+            self.strips.finish()
             code.write("turn += 1")
-
-    def _one_tile(self) -> None:
-        """What the tail reads is loaded as far ahead as the registers allow."""
-        lineup, starts = self.lineup, range(0, self.lineup.columns, self.strip)
-        row_mask = self.matrices.number_rows(_down(lineup.rows, "stored"))
-
-        def turn_to(start: int) -> Tile:
-            column_mask = self.matrices.number_columns(f"({start} + {_across(self.strip, 'stored')})")
-            return Tile(f"[{lineup.rows}, {self.strip}]", row_mask, column_mask)
-
-        def preload(first: int, count: int, wanted: Callable[[View], bool]) -> None:
-            for start in starts[first : first + count]:
-                turn_to(start)
-                tails[start].preload(wanted)
-
-        tails = {start: Tail(self.code, self.group, turn_to(start)) for start in starts}
-        leads = self._leads()
-        for wanted, lead in leads.items():
-            preload(0, lead, wanted)
-        self._sum()
-        totals = [each for start, width in lineup.pieces for each in self._strips(f"total{start}", width)]
-        for index, (start, total) in enumerate(zip(starts, totals, strict=True)):
-            turn_to(start)
-            bounds = f"first_column + {start}", f"first_column + {start + self.strip}"
-            tails[start].finish(f"{total}.to(tl.float32)", bounds)
-            for wanted, lead in leads.items():
-                preload(index + lead, min(lead, 1), wanted)
-
-    def _leads(self) -> dict[Callable[[View], bool], int]:
-        """By how many strips the loads of residuals come early, and those of vectors such as a bias."""
-        lineup, leads = self.lineup, {}
-        spare, strips = lineup.spare_registers, lineup.columns // self.strip
-        for wanted, rows in (
-            (lambda view: len(view.order) > 1, lineup.rows // 8 // lineup.warps),
-            (is_constant_vector, 1),
-        ):
-            cost = max(
-                sum(view.dtype.itemsize for view in self.group.loads.values() if wanted(view)) * rows * self.run // 4, 1
-            )
-            leads[wanted] = min(max(spare // cost, 0), strips)
-            spare -= leads[wanted] * cost
-        return leads
-
-    def _strips(self, total: str, width: int) -> list[str]:
-        """This only names a thread's registers anew, and moves nothing."""
-        rows, let = self.lineup.rows, self.code.let
-        if width > self.strip:
-            halves = let(f"{total}.reshape({rows}, 2, {width // 2}).permute(0, 2, 1).split()")
-            return [each for half in range(2) for each in self._strips(f"{halves}[{half}]", width // 2)]
-        runs = f"{total}.reshape({rows}, {self.run // 2}, 4, 2).permute(0, 2, 1, 3).reshape({rows}, {width})"
-        return [let(f"tl.convert_layout({runs}, stored, True)")]
 
     def _sum(self) -> None:
         code, lineup, stages = self.code, self.lineup, self.lineup.stages
@@ -234,22 +180,3 @@ class _TeamProduct:
             code.write(f"hopper.mbarrier.arrive(turns.index((team + 1) % {lineup.teams}))")
         wait(0)
         code.write(f"hopper.mbarrier.arrive(empty.index((position - 1) % {stages}))")
-
-    def _stored_layout(self) -> str:
-        """What each bit of a register's, a lane's and a warp's number adds to the row and the column."""
-
-        def doublings(low: int, high: int) -> list[int]:
-            return [low << shift for shift in range((high // low).bit_length() - 1)]
-
-        run, rows, reach = self.run, self.lineup.rows, 16 * self.lineup.warps
-        registers = [[0, each] for each in doublings(1, run)] + [[each, 0] for each in (8, *doublings(reach, rows))]
-        lanes, warps = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]], [[each, 0] for each in doublings(16, reach)]
-        return f"tl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[rows, self.strip]})"
-
-
-def _down(count: int, layout: str) -> str:
-    return f"tl.arange(0, {count}, tl.SliceLayout(1, {layout}))[:, None]"
-
-
-def _across(count: int, layout: str) -> str:
-    return f"tl.arange(0, {count}, tl.SliceLayout(0, {layout}))[None, :]"

@@ -60,8 +60,12 @@ def widen_first_layer(op: Builder, node: Node) -> Value | None:
         wide = next(each for each in itertools.count(channels) if each * math.prod(steps) % vector == 0)
         return steps, list(map(ceil_div, window.sizes, steps)), wide
 
-    choices = map(folded, ([*[1] * (len(sizes) - 1), window.strides[-1]], window.strides))
-    steps, taps, wide = min(choices, key=lambda each: math.prod(each[0]) * math.prod(each[1]) * each[2])
+    def cost(choice: tuple[Sequence[int], list[int], int]) -> int:
+        """Pixels that are no whole number of the cache's sectors are read at half the speed."""
+        depth = math.prod(choice[0]) * choice[2]
+        return depth * math.prod(choice[1]) * (2 if depth % (2 * vector) else 1)
+
+    steps, taps, wide = min(map(folded, ([*[1] * (len(sizes) - 1), window.strides[-1]], window.strides)), key=cost)
     strides = np.floor_divide(window.strides, steps)
     reach = ((np.array(result[2:]) - 1) * strides + taps) * steps
     source, conversions = _before_conversions(op, x)
