@@ -69,6 +69,7 @@ class Code:
         self._arguments: list[View | int] = []
         self._pointers: dict[tuple[object, ...], str] = {}
         self._serial = 0
+        self.compares_packed_numbers = target.capability >= 90 and not target.is_interpreted
         self._is_small = sum(buffer.nbytes for buffer in group.buffers) <= _LARGEST_SMALL_KERNEL
         # A fused multiply-add rounds once where TensorFlow rounds twice, and a floor would show that.
         self._contracts = all(is_continuous(node) or not is_float(operands(node)[0]) for node in group.nodes)

@@ -86,7 +86,7 @@ class Strips:
 
     def _affordable_leads(self) -> dict[_Wanted, int]:
         """By how many strips the loads of residuals come early, and those of vectors such as a bias."""
-        lineup, leads, spare = self._lineup, {}, self._lineup.spare_registers
+        lineup, leads, spare = self._lineup, dict[_Wanted, int](), self._lineup.spare_registers
         for wanted, rows in ((_is_matrix, lineup.rows // 8 // lineup.warps), (is_constant_vector, 1)):
             nbytes = sum(view.dtype.itemsize for view in self._group.loads.values() if wanted(view))
             registers = max(nbytes * rows * self._run // 4, 1)
