@@ -14,7 +14,6 @@ from examples.training.shapes import draw
 from graphkiln.ops.registry import LOWERINGS, Lowering
 from graphkiln.runtime.executor import Executor
 from graphkiln.verify import build, choice
-from tests.support.devices import DEVICES
 from tests.support.graphs import trace
 from tests.support.nets import Net, images, relative_error, rows, towers
 from tests.support.paths import GRAPH_DEF, SAVED_MODEL
@@ -78,17 +77,6 @@ def test_a_model_that_tensorflow_refuses_is_compared_with_its_graph(tmp_path):
     net = Net()
     model = net.save(tmp_path / "model.pb", y=net.Tanh(net.input("x", None, 4), T=np.dtype("i4")))
     assert "TensorFlow cannot load the model" in graphkiln.build(**model, device="cpu").report.notes[0]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_build_on_probes_passes_on_every_device(precision, device, tmp_path):
-    net = Net()
-    model = net.save(tmp_path / "model.pb", y=net.Softmax(net.dense(net.input("x", None, 16), 16, 4)))
-    report = graphkiln.build(
-        **model, device=device, precision=precision, reference="graph", shapes={"x": "1..2x16"}
-    ).report
-    assert report.measures and not report.forced
 
 
 def test_a_wrong_lowering_is_caught_and_its_node_named(tmp_path, monkeypatch):

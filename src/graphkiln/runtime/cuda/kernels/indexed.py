@@ -75,11 +75,7 @@ def _slide(code: Code, tile: Tile, frame: Frame, node: Node, x: View, weights: V
             place = f"{code.pointer(weights)} + (tap * {frame.shape[1]} + {channel} + {tile.zeros(frame)})"
             element += " * " + widened(f"tl.load({place}, {tile.mask(frame)}, 0.0)", weights.dtype)
         joined = arithmetic.combined(reduction, total, element)
-        if (
-            (reduction, dtype) == ("ReduceMax", np.int8)
-            and code.target.capability >= 90
-            and not code.target.is_interpreted
-        ):
+        if reduction == "ReduceMax" and dtype == np.int8 and code.compares_packed_numbers:
             joined = f"larger_bytes({total}, {element})"
         code.write(f"{total} = ({joined}).to({working_type(dtype)})")
         if counts:
