@@ -11,15 +11,15 @@ from typing import Unpack
 from graphkiln.engine import file
 from graphkiln.engine.engine import Engine
 from graphkiln.engine.pipeline import ModelOptions, Opened, open_model
-from graphkiln.engine.recipe import DECODERS, NVJPEG, Recipe
-from graphkiln.errors import DeviceError, InputError, listing
+from graphkiln.engine.recipe import Recipe
+from graphkiln.errors import InputError
 from graphkiln.formats.locate import model_files
 from graphkiln.ir.lineage import name_tensors
 from graphkiln.ir.replay import copied
 from graphkiln.precision import Calibration, Scheme
 from graphkiln.precision.stated import stated_ranges
 from graphkiln.rewrite import simplify
-from graphkiln.runtime.backend import TakesPictures, preparing
+from graphkiln.runtime.backend import preparing
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.samples import Samples
 from graphkiln.samples.labels import read_labels
@@ -62,7 +62,6 @@ def build(
     calibration: PathLike | Calibration | None = None,
     calibrator: str | None = None,
     target: str | None = None,
-    decoder: str | None = None,
     reference: str = "auto",
     thresholds: Thresholds = Thresholds(),  # noqa: B008
     force: bool = False,
@@ -77,11 +76,8 @@ def build(
     """
     opened = open_model(path, **options)
     recipe, precision = opened.recipe, options.get("precision", "auto")
-    if not opened.source and (calibration or calibrator or target or decoder):
+    if not opened.source and (calibration or calibrator or target):
         raise InputError(f"{opened.path} is a built engine, whose plan is already chosen. Build from its model.")
-    if decoder:
-        _check_decoder(decoder, device, has_samples=samples is not None)
-        recipe = replace(recipe, decoder=decoder)
     lowered = replace(recipe.model, graph=copied(recipe.model.graph))
     subject = Subject(lowered, recipe.ranges)
     wishes = Wishes(
@@ -113,8 +109,6 @@ def build(
         with preparing():  # the kernels that are judged must be those that will serve
             done = Build(judge, Norms(opened.graph, subject), choice, wishes, make)
     found = replace(done.report, source_bytes=sum(each.stat().st_size for each in model_files(opened.path)))
-    if decoder == NVJPEG:
-        found = replace(found, notes=[*found.notes, _about_nvjpeg(done.engine)])
     found = _after(recipe, found)
     if report is not None:
         page = done.page(found)
@@ -122,29 +116,6 @@ def build(
             stream.write(page.encode(errors="backslashreplace"))
     done.engine.record(found, done.calibration or recipe.calibration)
     return done.engine
-
-
-def _check_decoder(decoder: str, device: str, *, has_samples: bool) -> None:
-    if decoder not in DECODERS:
-        raise InputError(f"Unknown decoder {decoder!r}. Choose from {listing(DECODERS)}.")
-    if decoder != NVJPEG:
-        return
-    if not has_samples:
-        raise InputError("nvJPEG's pixels differ slightly from TensorFlow's, so it must be verified. Give --samples.")
-    if not isinstance(accelerator := open_accelerator(device, "fp32"), TakesPictures):
-        raise DeviceError("nvJPEG must be verified on the GPU. Build there, with --device cuda.")
-    accelerator.use_decoder()
-
-
-def _about_nvjpeg(engine: Engine) -> str:
-    assert isinstance(engine.accelerator, TakesPictures)
-    if not any(segment.sampling and segment.sampling.suits_gpu_decoder for segment in engine.executor.plan.segments):
-        raise InputError(
-            "nvJPEG is for colour pictures that the GPU resizes, and this model has none. Leave out --decoder."
-        )
-    if not (engine.accelerator.decoder and engine.accelerator.decoder.count):
-        raise InputError("nvJPEG is not verified, since none of the samples is a baseline JPEG that it takes.")
-    return "Baseline JPEG files are decoded by nvJPEG, whose pixels differ slightly. The measures above include that."
 
 
 def _samples(given: Given | None, subject: Subject, scaling: str | None, resize: str) -> Samples | None:

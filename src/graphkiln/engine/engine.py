@@ -1,6 +1,5 @@
 """A model that is ready to run."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from graphkiln.engine import file
-from graphkiln.engine.recipe import NVJPEG, THREADS, Recipe
+from graphkiln.engine.recipe import Recipe
 from graphkiln.engine.signatures import DEFAULT_SIGNATURE, SignatureFunction
-from graphkiln.errors import DeviceError, InputError, ModelError, listing
+from graphkiln.errors import InputError, ModelError, listing
 from graphkiln.ir import Model
 from graphkiln.precision import Calibration
-from graphkiln.runtime.backend import TakesPictures, preparing
+from graphkiln.runtime.backend import preparing
 from graphkiln.runtime.buckets import buckets_between
 from graphkiln.runtime.devices import open_accelerator
 from graphkiln.runtime.executor import Executor
@@ -25,8 +24,6 @@ from graphkiln.runtime.pictures.reading import blank_file
 from graphkiln.runtime.rows import takes_any_batch
 from graphkiln.signature import STRING, ShapeRange, TensorSpec, shape_text
 from graphkiln.verify import Report
-
-log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -38,14 +35,6 @@ class Engine:
         self.accelerator = open_accelerator(device, recipe.precision)
         if self.accelerator:
             self.accelerator.adopt(recipe.kernels)
-        self.decoder = THREADS
-        """The one in use for JPEG files."""
-        if recipe.decoder == NVJPEG and isinstance(self.accelerator, TakesPictures):
-            try:
-                self.accelerator.use_decoder()
-                self.decoder = NVJPEG
-            except DeviceError as error:
-                log.warning("The engine was built for nvJPEG, but decodes on threads. %s", error)
         self.executor = Executor(recipe.model.graph, self.accelerator)
 
     def __repr__(self) -> str:

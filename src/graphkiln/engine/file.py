@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from graphkiln.engine.recipe import THREADS, Recipe
+from graphkiln.engine.recipe import Recipe
 from graphkiln.errors import ModelError, listing
 from graphkiln.ir import Model
 from graphkiln.ir.host import HOST_OPS
@@ -91,7 +91,6 @@ def _write_archive(stream: BinaryIO, recipe: Recipe) -> None:
         "source_kind": recipe.source_kind,
         "changes": list(recipe.changes),
         "precision": recipe.precision,
-        "decoder": recipe.decoder,
         "inputs": _specs_to_json(recipe.model.signature.inputs),
         "outputs": _specs_to_json(recipe.model.signature.outputs),
         "ranges": {name: [each.smallest, each.largest] for name, each in recipe.ranges.items()},
@@ -129,7 +128,6 @@ def _read_archive(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Reci
         tuple(manifest["changes"]),
         Report.from_json(archive.read(_REPORT)) if _REPORT in names else None,
         Calibration.from_json(archive.read(_CALIBRATION), _CALIBRATION) if _CALIBRATION in names else None,
-        manifest.get("decoder", THREADS),
     )
 
 

@@ -8,8 +8,6 @@ from graphkiln.precision import Calibration
 from graphkiln.signature import ShapeRange
 from graphkiln.verify import Report
 
-DECODERS = THREADS, NVJPEG = "threads", "nvjpeg"
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -26,5 +24,3 @@ class Recipe:
     report: Report | None = None
     """None for a model that was only loaded."""
     calibration: Calibration | None = None
-    decoder: str = THREADS
-    """For JPEG files. Only a build chooses another, since it changes their pixels."""

@@ -9,7 +9,6 @@ import numpy as np
 from onnx_ir import Graph, Node
 
 if TYPE_CHECKING:
-    from graphkiln.runtime.pictures.reading import GpuDecoder
     from graphkiln.runtime.pictures.tracing import Sampling
     from graphkiln.runtime.pool import Pool
 
@@ -41,11 +40,6 @@ class Accelerator(Protocol):
 @runtime_checkable
 class TakesPictures(Protocol):
     """An accelerator whose runners take `Pictures` in the place of a batch."""
-
-    decoder: "GpuDecoder | None"
-
-    def use_decoder(self) -> None:
-        """From now on, decode JPEG files on the GPU. Raises `DeviceError` if it cannot."""
 
     def accept_pictures(self, sampling: "Sampling") -> "Pool":
         """Get ready for those of this kind. Returns the memory to decode them into."""

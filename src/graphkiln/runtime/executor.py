@@ -76,8 +76,7 @@ class Executor:
             assert isinstance(self.accelerator, TakesPictures)
             taps, plain = (Executor(graph, None, is_round=True) for graph in (sampling.taps, sampling.plain))
             pool = self.accelerator.accept_pictures(sampling)
-            gpu = self.accelerator.decoder if sampling.suits_gpu_decoder else None
-            return PictureReader(sampling, taps.run_segments, plain, pool, gpu, is_single=is_single(segment.nodes[0]))
+            return PictureReader(sampling, taps.run_segments, plain, pool, is_single=is_single(segment.nodes[0]))
         if segment.where == CPU:
             is_light = self._is_round and not any(node.op_type in groups.HEAVY for node in segment.graph.all_nodes())
             return CpuRunner(segment.graph, threads=1 if is_light else 0)

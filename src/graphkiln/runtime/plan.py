@@ -15,9 +15,6 @@ from graphkiln.runtime.placement import CPU, PYTHON, Placement, Survey, survey
 from graphkiln.runtime.stages import staged
 
 SAMPLED = Placement(PYTHON, "it decodes pictures, one on each core, and the GPU crops and resizes them all at once")
-DECODED_ON_GPU = Placement(
-    PYTHON, "it hands baseline JPEGs to nvJPEG and decodes the rest; the GPU crops and resizes them"
-)
 
 
 @dataclass(frozen=True)
@@ -52,9 +49,7 @@ class Plan:
 
 
 def make_plan(graph: Graph, accelerator: Accelerator | None) -> Plan:
-    if isinstance(accelerator, TakesPictures) and (
-        plan := _plan_with_pictures(graph, accelerator, bool(accelerator.decoder))
-    ):
+    if isinstance(accelerator, TakesPictures) and (plan := _plan_with_pictures(graph, accelerator)):
         return plan
     found = survey(graph, accelerator)
     places = {placement.where for placement in found.placements.values()}
@@ -64,14 +59,13 @@ def make_plan(graph: Graph, accelerator: Accelerator | None) -> Plan:
     return _plan(found, is_whole=True)
 
 
-def _plan_with_pictures(graph: Graph, accelerator: Accelerator, has_decoder: bool) -> Plan | None:
+def _plan_with_pictures(graph: Graph, accelerator: Accelerator) -> Plan | None:
     """Only if their pixels are wanted nowhere but on the accelerator."""
     graph, readers = with_batched_pictures(graph)
     if not readers:
         return None
     found = survey(graph, accelerator)
-    for reader, sampling in readers.items():
-        found.placements[reader] = DECODED_ON_GPU if has_decoder and sampling.suits_gpu_decoder else SAMPLED
+    found.placements |= dict.fromkeys(readers, SAMPLED)
     plan = _plan(found, readers=readers)
     elsewhere = (value for segment in plan.segments if segment.where != accelerator.name for value in segment.inputs)
     return None if any(value.producer() in readers for value in (*plan.results, *elsewhere)) else plan

@@ -1,24 +1,25 @@
-"""Blocks of memory that calls borrow in turn, since a new one of pinned or GPU memory takes milliseconds."""
+"""Blocks of host memory that calls borrow in turn, since pinning a new one takes milliseconds."""
 
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+
+import numpy as np
 
 _SPARES = 3
 _LARGEST_SPARE = 32 << 20  # bytes
 
 
 class Pool:
-    """A block is an array or a tensor of bytes. There are as many as there have been calls at once."""
+    """It has as many blocks as there have been calls at once."""
 
-    def __init__(self, allocate: Callable[[int], Any]) -> None:
+    def __init__(self, allocate: Callable[[int], np.ndarray]) -> None:
         self._allocate, self._lock = allocate, threading.Lock()
-        self._idle = deque[Any]()
+        self._idle = deque[np.ndarray]()
         self.give_back = self._idle.append  # with no lock, as the collector may call it while that is held
 
-    def take(self, nbytes: int) -> Any:
+    def take(self, nbytes: int) -> np.ndarray:
         """At least so many bytes. If no idle block has them, one gives way to a larger."""
         with self._lock:
             for _ in range(len(self._idle)):
@@ -29,7 +30,7 @@ class Pool:
                 self._idle.pop()
         return self._allocate(1 << (nbytes - 1).bit_length())
 
-    def lend(self, nbytes: int) -> Any:
+    def lend(self, nbytes: int) -> np.ndarray:
         """Just so many, which come back when the object that is returned is dropped."""
         part = (block := self.take(nbytes))[:nbytes]
         weakref.finalize(part, self.give_back, block).atexit = False

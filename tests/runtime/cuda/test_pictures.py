@@ -2,17 +2,15 @@
 
 import numpy as np
 import pytest
-import simplejpeg
 
 import graphkiln
 from graphkiln.engine.bench import measure
 from graphkiln.engine.inspection import inspect
-from graphkiln.errors import DeviceError, InputError, VerificationError
+from graphkiln.errors import InputError
 from graphkiln.runtime.cuda.device.compiler import Binary, compile_all
 from graphkiln.runtime.cuda.sampler import Sampler
 from graphkiln.runtime.cuda.workshop import Workshop
 from graphkiln.runtime.pictures import reading
-from graphkiln.runtime.pool import Pool
 from tests.support.answers import assert_same
 from tests.support.control import FORMS, in_form
 from tests.support.graphs import tensorflow_answers, trace
@@ -211,58 +209,10 @@ def test_a_saved_engine_is_prepared_without_a_file_and_its_kernel_compiles(loade
     assert [type(each) for each in compile_all(sampler.kernels)] == [Binary]
 
 
-class FakeDecoder:
-    """The interpreter's memory is the host's. It takes every other file, and its pixels are `error` too bright."""
-
-    def __init__(self, error):
-        self.pool, self.count, self.error = Pool(None), 0, error
-
-    def __call__(self, files, sizes):
-        taken = (index for index, size in enumerate(sizes) if size and not index % 2)
-        pixels = {index: np.zeros(sizes[index], np.uint8) for index in taken}
-
-        def run():
-            for index, each in pixels.items():
-                each[...] = simplejpeg.decode_jpeg(files[index], fastdct=True, strict=False) + np.uint8(self.error)
-
-        return reading.Decoded({index: each.ctypes.data for index, each in pixels.items()}, pixels, run)
-
-
-@pytest.mark.interpreter
-def test_nvjpeg_is_used_only_where_a_build_has_verified_it(loaded, tmp_path, monkeypatch, caplog):
-    from graphkiln.runtime.cuda.device.interpreter import Interpreter
-
-    def build(files=FILES, device="interpreter"):
-        samples = None if files is None else [{"x0": files}]
-        options = {"outputs": "y0", "decoder": "nvjpeg", "precision": "fp32", "reference": "graph"}
-        return graphkiln.build(tmp_path / "model.pb", samples=samples, device=device, **options)
-
-    [want] = run(loaded(mapped(resnet), "cpu"), FILES)
-    for device in ("cpu", "interpreter", "interpreter-library"):
-        with pytest.raises(DeviceError):
-            build(device=device)
-    with monkeypatch.context() as patch:
-        patch.setattr(Interpreter, "jpeg_decoder", lambda self: FakeDecoder(9))
-        assert graphkiln.load(tmp_path / "model.pb", outputs="y0", device="interpreter").decoder == "threads"
-        with pytest.raises(VerificationError):
-            build()
-        with pytest.raises(InputError, match="Give --samples"):
-            build(None)
-        with pytest.raises(InputError, match="none of the samples is a baseline JPEG"):
-            build(np.array([saved(photo(seed=seed), "PNG") for seed in range(3)], object))
-        patch.setattr(Interpreter, "jpeg_decoder", lambda self: FakeDecoder(0))
-        build().save(path := tmp_path / "model.engine")
-        engine = graphkiln.load(path, device="interpreter")
-        assert_same(*run(engine, FILES), want)
-        run(engine, np.array([FILES[0][:-200] + b"\xff\xd9"], object))  # which is damaged, and so left to the host
-        assert (engine.decoder, engine.accelerator.decoder.count) == ("nvjpeg", 3)
-        assert "nvJPEG" in str(engine.report) and "nvJPEG" in str(inspect(path, device="interpreter").segments[0])
-    assert_same(*run(graphkiln.load(path, device="interpreter"), FILES), want)
-    assert "built for nvJPEG, but decodes on threads" in caplog.text
-
-
-def test_bench_shows_the_decoding_and_the_resize(loaded, device):
+def test_bench_and_inspect_show_the_decoding_and_the_resize(loaded, device, tmp_path):
     engine = loaded(mapped(resnet), f"{device}-library")
     host, gpu = measure(engine, dict.fromkeys(engine.inputs, FILES), 0).steps
     assert host.where == "host" and "ReadPictures" in host.what
     assert "Resize" in gpu.kernels[0].node and gpu.kernels[0].ms > 0
+    [reason] = inspect(tmp_path / "model.pb", outputs="y0", device=f"{device}-library").segments[0].reasons
+    assert "the GPU crops and resizes" in reason.why and reason.nodes[0].endswith("DecodeJpeg")

@@ -120,27 +120,6 @@ def tinted(net):
     return net.Conv(net.Mul(x, net.reshape(tint, [1, 3, 1, 1])), np.eye(3, dtype=np.float32)[..., None, None])
 
 
-@pytest.mark.gpu
-def test_nvjpeg_gives_nearly_the_same_pixels_and_leaves_other_files_to_the_host():
-    accelerator, graph = open_accelerator("cuda", "fp32"), (net := Net()).finish([tinted(net)])
-    try:
-        accelerator.use_decoder()
-    except DeviceError as error:
-        pytest.skip(str(error))
-    ours, reference, white = Executor(graph, accelerator), Executor(graph, None), np.ones((1, 3), np.float32)
-    kinds = [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"mode": "L"}]
-    for number, options in enumerate([*kinds, {"progressive": True}, {"mode": "CMYK"}], 1):
-        call = [white, np.array(saved(photo(97 * number, 131), "JPEG", **options), object)]
-        assert np.abs(ours(call)[0] - reference(call)[0]).mean() < (2 if number <= len(kinds) else 1e-3)
-        assert accelerator.decoder.count == min(number, len(kinds))
-    whole = saved(photo(200, 300), "JPEG")
-    for damaged in (whole[:5000] + whole[-2:], whole[:5000] + whole[-2:] + whole[5002:]):
-        call = [white, np.array(damaged, object)]
-        assert_same(*ours(call), *reference(call))
-    with pytest.raises(InputError, match="truncated"):
-        ours([white, np.array(saved(photo(), "JPEG")[:-300], object)])
-
-
 @pytest.mark.parametrize("kernels", ["", "-library"])
 def test_threads_each_get_their_own_picture_beside_another_input(device, kernels):
     ours, reference = on_both(tinted, device + kernels)
@@ -151,6 +130,15 @@ def test_threads_each_get_their_own_picture_beside_another_input(device, kernels
     with ThreadPoolExecutor(8) as pool:
         for call, answers in zip(calls, pool.map(ours, calls), strict=True):
             assert_same(*answers, *reference(call))
+
+
+def test_a_damaged_file_shows_nothing_of_the_one_before(device):
+    ours, reference = on_both(tinted, device)
+    white, whole = np.ones((1, 3), np.float32), saved(photo(200, 300), "JPEG")
+    for damaged in (whole[:5000] + whole[-2:], whole[:5000] + whole[-2:] + whole[5002:]):
+        ours([white, np.array(saved(photo(200, 300, seed=2), "JPEG"), object)])
+        call = [white, np.array(damaged, object)]
+        assert_same(*ours(call), *reference(call))
 
 
 def test_an_empty_batch(device):

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx_ir import Graph, Node
 
-from graphkiln.errors import DeviceError
 from graphkiln.runtime.backend import Runner
 from graphkiln.runtime.cuda.device.interface import Device
 from graphkiln.runtime.cuda.profile import KernelTime, kernel_time, sampling_time
@@ -15,7 +14,7 @@ from graphkiln.runtime.cuda.runner import CudaRunner
 from graphkiln.runtime.cuda.store import Store
 from graphkiln.runtime.cuda.support import objection
 from graphkiln.runtime.cuda.workshop import Workshop
-from graphkiln.runtime.pictures.reading import GpuDecoder, Pictures
+from graphkiln.runtime.pictures.reading import Pictures
 from graphkiln.runtime.pictures.tracing import Sampling
 from graphkiln.runtime.pool import Pool
 
@@ -32,7 +31,6 @@ class CudaBackend:
         self.workshop = Workshop(self.device, self._store)
         self._runners: weakref.WeakSet[CudaRunner] = weakref.WeakSet()
         self._pinned = Pool(self.device.pinned)
-        self.decoder: GpuDecoder | None = None
 
     def objection(self, node: Node) -> str | None:
         return objection(node, self.device.target)
@@ -40,11 +38,6 @@ class CudaBackend:
     def runner(self, graph: Graph) -> CudaRunner:
         self._runners.add(runner := CudaRunner(graph, self.workshop))
         return runner
-
-    def use_decoder(self) -> None:
-        if not self.device.target.own_kernels:
-            raise DeviceError("Its pixels need our own kernels, which this device does not run.")
-        self.decoder = self.device.jpeg_decoder()
 
     def accept_pictures(self, sampling: Sampling) -> Pool:
         self._store.mark_in_use(kernel.digest for kernel in self.workshop.memory.sampler(sampling).kernels)
@@ -58,7 +51,7 @@ class CudaBackend:
     def enter_service(self) -> None:
         """From now on, no call waits for the compiler or the tuner."""
         self.workshop.is_in_service = True
-        for pool in (self.workshop.memory.staging, self._pinned, *([self.decoder.pool] if self.decoder else [])):
+        for pool in (self.workshop.memory.staging, self._pinned):
             pool.add_spares()
 
     def adopt(self, kernels: Mapping[str, bytes]) -> None:

@@ -33,12 +33,10 @@ def sample_kernel(head, words, pixels, levels, result):
     x = {height} + at // {channels} % {width}
     channel = at % {channels}
     picture = tl.minimum(row, tl.load(head) - 1)
-    start = tl.load(head + 1 + 3 * picture)
-    line = tl.load(head + 2 + 3 * picture).to(tl.int32)
+    start = tl.load(head + 1 + 2 * picture)
+    line = tl.load(head + 2 + 2 * picture).to(tl.int32)
     taps = words + start // 4
-    address = tl.load(head + 3 + 3 * picture)
-    address = tl.where(address == 0, (pixels + start + {taps_bytes}).to(tl.int64), address)
-    first = address.to(tl.pointer_type(tl.uint8)) + channel
+    first = pixels + start + {taps_bytes} + channel
     upper = tl.load(taps + y) * line
     lower = tl.load(taps + {lines} + y) * line
     left = tl.load(taps + x) * {channels}
@@ -86,8 +84,6 @@ class Sampler:
         return Kernel("sample_kernel", source, types, (True,) * 5, 4, 1, capability, contracts=False)
 
     def _in_pytorch(self, head: Any, words: Any, pixels: Any, levels: Any, result: Any) -> None:
-        """Only for pixels that the host decoded."""
-
         def read(tensor: Any, places: Any) -> Any:
             """The first call, before the capture, is on memory with anything in it."""
             return tensor[places.clamp(0, len(tensor) - 1)]
@@ -97,7 +93,7 @@ class Sampler:
 
         count, height, width, channels = result.shape
         picture = torch.minimum(steps(count), head[:1] - 1)[:, None]
-        start, line = read(head, 1 + 3 * picture), read(head, 2 + 3 * picture)
+        start, line = read(head, 1 + 2 * picture), read(head, 2 + 2 * picture)
         *ends, shares = read(words, start // 4 + steps(3 * (height + width))).chunk(3, dim=1)
         first = (start + taps_bytes(self._sampling))[:, :, None, None] + steps(channels)
         rows = [(end[:, :height] * line)[:, :, None, None] for end in ends]

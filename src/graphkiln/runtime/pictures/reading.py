@@ -1,8 +1,7 @@
 """Decode a call's files on all cores, into one block of memory that goes to the GPU as it is.
 
-The block starts with int64s: the number of pictures, and for each the place of its record, the bytes in one of its
-rows, and the address of its pixels if the GPU decoded them. A record has three vectors of 32-bit taps, as
-`Sampling.taps` gives them, and then any pixels that the host decoded.
+The block starts with int64s: the number of pictures, and for each the place of its record and the bytes in one of its
+rows. A record has three vectors of 32-bit taps, as `Sampling.taps` gives them, and then the pixels.
 """
 
 import functools
@@ -11,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -33,32 +32,10 @@ _ALIGNMENT = 64  # so that no two threads write to one cache line
 _Size = tuple[int, int, int]
 
 
-class Decoded(NamedTuple):
-    addresses: dict[int, int]
-    """Of the pixels on the GPU, by the index of their file."""
-    block: object
-    """They stay there for as long as this is held."""
-    run: Callable[[], None]
-    """Puts them there."""
-
-
-class GpuDecoder(Protocol):
-    pool: Pool
-    count: int
-    """Of the files whose pixels have been used, other than the blank one. The readers keep it."""
-
-    def __call__(self, files: Sequence[bytes], sizes: Sequence[_Size | None]) -> Decoded:
-        """Get ready to decode, to RGB, those that have a size and that it can take."""
-
-
-NONE_DECODED = Decoded({}, None, lambda: None)
-
-
 def taps_bytes(sampling: Sampling) -> int:
     return 12 * sum(sampling.shape[:2])
 
 
-@functools.cache
 def blank_file() -> bytes:
     """One of a usual size, to warm up with."""
     import simplejpeg
@@ -73,7 +50,6 @@ class Pictures:
     sampling: Sampling
     shape: tuple[int, ...]
     block: np.ndarray
-    decoded: Decoded
     plainly: Callable[[], np.ndarray]
 
     def __len__(self) -> int:
@@ -86,25 +62,22 @@ class Pictures:
 class PictureReader:
     """If anything fails, the model's own nodes take the files, and so have the last word on what is wrong."""
 
-    def __init__(
-        self, sampling: Sampling, taps: Runner, plain: Runner, pool: Pool, gpu: GpuDecoder | None, *, is_single: bool
-    ) -> None:
-        self._sampling, self._pool, self._gpu, self._is_single = sampling, pool, gpu, is_single
+    def __init__(self, sampling: Sampling, taps: Runner, plain: Runner, pool: Pool, *, is_single: bool) -> None:
+        self._sampling, self._pool, self._is_single = sampling, pool, is_single
         self._taps = functools.lru_cache(_SIZES_KEPT)(functools.partial(_taps, taps))
         self._taps_bytes = taps_bytes(sampling)
         self._fewest_bytes = 4 * math.prod(sampling.shape)  # which hold all that the resize reads of any picture
         options = sampling.decoding
         self._decode = HOST_OPS["DecodeImage"].bound([None], options)
         self._jpeg = {name: options[name] for name in ("fancy", "accurate", "recover") if name in options}
-        self._is_direct = sampling.takes_whole_jpegs
+        self._is_direct = "JPEG" in options["formats"].split() and options.get("ratio", 1) == 1
         self._plain = SideBySide(plain)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         [files] = arrays
         if files.size and files.ndim != self._is_single:
-            for gpu in (self._gpu, None) if self._gpu else (None,):
-                with suppress(InputError, ValueError):
-                    return [self._packed(files, gpu)]
+            with suppress(InputError, ValueError):
+                return [self._packed(files)]
         return [self._plainly(files)]
 
     def _plainly(self, files: np.ndarray) -> np.ndarray:
@@ -112,28 +85,19 @@ class PictureReader:
         rows = self._plain([file] for file in each)
         return np.array(rows, np.float32).reshape(len(each), *self._sampling.shape)
 
-    def _packed(self, files: np.ndarray, gpu: GpuDecoder | None) -> Pictures:
+    def _packed(self, files: np.ndarray) -> Pictures:
         contents: list[bytes] = files.ravel().tolist()
         most = self._fewest_bytes + min(_LARGEST_WHOLE, _SPARE_IN_BLOCK // len(contents))
         sizes = [self._size_of(data, most) for data in contents]
-        decoded = gpu(contents, sizes) if gpu else NONE_DECODED
-        rooms = (
-            0 if index in decoded.addresses else math.prod(size) if size else self._fewest_bytes
-            for index, size in enumerate(sizes)
-        )
-        lengths = (_aligned(self._taps_bytes + room) for room in rooms)
-        starts = list(itertools.accumulate(lengths, initial=_aligned(8 + 24 * len(contents))))
-        block = self._pool.lend(starts[-1])
+        lengths = (_aligned(self._taps_bytes + (math.prod(size) if size else self._fewest_bytes)) for size in sizes)
+        starts = list(itertools.accumulate(lengths, initial=_aligned(8 + 16 * len(contents))))
+        block, head = self._pool.lend(starts[-1]), [len(contents)]
         records = [block[start:end] for start, end in itertools.pairwise(starts)]
-        widths = self._fill(contents, sizes, records, decoded)
-        head = [len(contents)]
-        for index, width in enumerate(widths):
-            head += starts[index], width * self._sampling.shape[2], decoded.addresses.get(index, 0)
+        for start, width in zip(starts, self._fill(contents, sizes, records), strict=False):
+            head += start, width * self._sampling.shape[2]
         np.ndarray(len(head), np.int64, block)[:] = head
-        if gpu:
-            gpu.count += sum(contents[index] is not blank_file() for index in decoded.addresses)
         shape = len(contents), *self._sampling.shape
-        return Pictures(self._sampling, shape, block, decoded, functools.partial(self._plainly, files))
+        return Pictures(self._sampling, shape, block, functools.partial(self._plainly, files))
 
     def _size_of(self, data: bytes, most: int) -> _Size | None:
         """For a file that is decoded straight into its record."""
@@ -142,16 +106,12 @@ class PictureReader:
         size = *plane, self._sampling.shape[2]
         return size if math.prod(size) <= most else None
 
-    def _fill(
-        self, files: list[bytes], sizes: list[_Size | None], records: list[np.ndarray], decoded: Decoded
-    ) -> list[int]:
+    def _fill(self, files: list[bytes], sizes: list[_Size | None], records: list[np.ndarray]) -> list[int]:
         """Returns the width of each record's pixels."""
         widths = [size[1] if size else 0 for size in sizes]
 
         def fill(index: int) -> None:
-            if index in decoded.addresses:  # past any damage, the GPU leaves the pixels of an earlier file
-                jpeg.check_whole(files[index])
-            elif size := sizes[index]:
+            if size := sizes[index]:
                 jpeg.decode(files[index], size[2], size=size, into=records[index][self._taps_bytes :], **self._jpeg)
             else:
                 widths[index] = self._fill_by_copying(files[index], records[index])
@@ -163,7 +123,6 @@ class PictureReader:
                     record[: self._taps_bytes] = self._taps(*size[:2])
 
         jobs: list[Callable[[], None]] = [functools.partial(fill, index) for index in range(len(files))]
-        jobs[1:1] = [decoded.run] if decoded.addresses else []
         if len(files) > 1:
             jobs.insert(0, write_taps)
         else:

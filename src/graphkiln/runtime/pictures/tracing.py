@@ -58,14 +58,6 @@ class Sampling:
     plain: Graph
     """From the file, by the model's own nodes."""
 
-    @property
-    def takes_whole_jpegs(self) -> bool:
-        return "JPEG" in self.decoding["formats"].split() and self.decoding.get("ratio", 1) == 1
-
-    @property
-    def suits_gpu_decoder(self) -> bool:
-        return self.takes_whole_jpegs and self.shape[2] == 3
-
 
 @dataclass(frozen=True)
 class Trace:

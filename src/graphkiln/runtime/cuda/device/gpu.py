@@ -15,7 +15,6 @@ from graphkiln.runtime.cuda.device.compiler import Binary, Kernel, compile_all
 from graphkiln.runtime.cuda.device.driver import OUT_OF_MEMORY, checked
 from graphkiln.runtime.cuda.device.graphs import Function, Graph, Library
 from graphkiln.runtime.cuda.device.interface import Copy, Replay, Step, rounded_up
-from graphkiln.runtime.cuda.device.nvjpeg import NvJpeg
 from graphkiln.runtime.cuda.kernels.tactic import Target
 from graphkiln.runtime.cuda.store import Store
 
@@ -103,9 +102,6 @@ class Gpu:
             checked(cu.cuEventRecord(end, self._stream))
             checked(cu.cuEventSynchronize(end))
             return checked(cu.cuEventElapsedTime(start, end)) / 1000 / repeats
-
-    def jpeg_decoder(self) -> NvJpeg:
-        return NvJpeg(self._enter, self.allocate)
 
     def pinned(self, nbytes: int) -> np.ndarray:
         self._enter()

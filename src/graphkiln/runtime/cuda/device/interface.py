@@ -11,7 +11,6 @@ from graphkiln.runtime.cuda.device.compiler import Kernel
 from graphkiln.runtime.cuda.kernels.plain_ops import torch_type
 from graphkiln.runtime.cuda.kernels.tactic import Call, Target
 from graphkiln.runtime.cuda.views import View, channels_last
-from graphkiln.runtime.pictures.reading import GpuDecoder
 
 Replay = Callable[[], None]
 """Queues recorded work."""
@@ -70,9 +69,6 @@ class Device(Protocol):
 
     def seconds(self, replay: Replay, repeats: int) -> float:
         """The device's time for one replay."""
-
-    def jpeg_decoder(self) -> GpuDecoder:
-        """Raises `DeviceError` if it has none."""
 
     def pinned(self, nbytes: int) -> np.ndarray:
         """Host memory that is copied at the bus's speed."""

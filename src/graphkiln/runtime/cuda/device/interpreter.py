@@ -12,13 +12,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
-from graphkiln.errors import DeviceError
 from graphkiln.runtime.cuda.device.compiler import Kernel
 from graphkiln.runtime.cuda.device.interface import Copy, Placed, Replay, Step, rounded_up
 from graphkiln.runtime.cuda.kernels.tactic import LibraryCall, Target
@@ -77,9 +76,6 @@ class Interpreter:
             start = time.perf_counter()
             replay()
             return time.perf_counter() - start
-
-    def jpeg_decoder(self) -> NoReturn:
-        raise DeviceError("The interpreter has no JPEG decoder.")
 
     def pinned(self, nbytes: int) -> np.ndarray:
         return self.allocate(nbytes).numpy()

@@ -34,13 +34,6 @@ def size_if_ordinary(data: bytes) -> tuple[int, int] | None:
     return (height, width) if colors in ("Gray", "YCbCr") else None
 
 
-def check_whole(data: bytes) -> None:
-    """Raises `ValueError` at any of libjpeg's warnings. It reads every code, and works out almost no pixels."""
-    import simplejpeg
-
-    simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
-
-
 def decode(
     data: bytes,
     channels: int,
