@@ -139,6 +139,12 @@ def test_a_damaged_file_shows_nothing_of_the_one_before(device):
         ours([white, np.array(saved(photo(200, 300, seed=2), "JPEG"), object)])
         call = [white, np.array(damaged, object)]
         assert_same(*ours(call), *reference(call))
+    # A warning, for stray bytes, and then an error, for a second header.
+    scans = saved(photo(200, 300), "JPEG", progressive=True)
+    last = scans.rindex(b"\xff\xda")
+    for executor in (ours, reference):
+        with pytest.raises(InputError, match="damaged"):
+            executor([white, np.array(scans[:last] + b"stray bytes here\xff\xc0" + scans[last + 2 :], object)])
 
 
 def test_an_empty_batch(device):

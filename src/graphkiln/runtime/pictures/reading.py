@@ -76,7 +76,7 @@ class PictureReader:
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         [files] = arrays
         if files.size and files.ndim != self._is_single:
-            with suppress(InputError, ValueError):
+            with suppress(InputError, LookupError, ValueError):
                 return [self._packed(files)]
         return [self._plainly(files)]
 

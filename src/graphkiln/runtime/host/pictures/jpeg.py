@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,6 +13,7 @@ FIRST_BYTES = b"\xff\xd8\xff"
 
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # those that have a length
+_CHANNELS = {"GRAY": 1, "RGB": 3, "CMYK": 4}
 _COMPONENTS = {"Gray": 1, "CMYK": 4, "YCCK": 4}
 
 
@@ -53,15 +55,28 @@ def decode(
     height, width, components = size or shape(data)
     check_pixels(height, width)
     colors = "GRAY" if (channels or components) == 1 else "CMYK" if components == 4 else "RGB"
-    options = {"fastdct": not accurate, "fastupsample": not fancy, "buffer": into, **_scaling(height, width, ratio)}
+    options = {"fastdct": not accurate, "fastupsample": not fancy, **_scaling(height, width, ratio)}
     try:
-        pixels = simplejpeg.decode_jpeg(data, colors, **options)
+        pixels = simplejpeg.decode_jpeg(data, colors, buffer=into, **options)
     except ValueError:
         # TensorFlow passes over libjpeg's warnings, bar the one that the file is cut short.
         if not recover and data.rfind(_END_OF_IMAGE) < data.rfind(_START_OF_SCAN):
             raise InputError("the JPEG is truncated") from None
-        pixels = simplejpeg.decode_jpeg(_without_strays(data), colors, strict=False, **options)
+        pixels = _past_warnings(_without_strays(data), colors, height * width, options)
+        if into is not None:
+            into[: pixels.size] = pixels.reshape(height * width * channels)
     return _from_inks(pixels, data) if colors == "CMYK" else pixels
+
+
+def _past_warnings(data: bytes, colors: str, count: int, options: Mapping[str, int]) -> np.ndarray:
+    """After a warning, the library passes over an error too, and leaves what was in its memory. Two tries show that."""
+    import simplejpeg
+
+    buffers = (np.full(count * _CHANNELS[colors], level, np.uint8) for level in (0, 255))
+    first, second = (simplejpeg.decode_jpeg(data, colors, strict=False, buffer=each, **options) for each in buffers)
+    if not np.array_equal(first, second):
+        raise ValueError("libjpeg stops before its end")
+    return first
 
 
 def _without_strays(data: bytes) -> bytes:
