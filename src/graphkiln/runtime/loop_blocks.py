@@ -69,8 +69,8 @@ class _Parts:
             if each.op_type in groups.ELEMENTWISE - {"Clip"} and all(map(self._is_index, operands(each))):
                 self._indexing.append(each)
                 self._indices.update(each.outputs)
-            elif each.op_type == "Gather" and each.inputs[0] in captured and self._is_index(operands(each)[1]):
-                self._picks += [each] * (not attributes(each).get("axis", 0) and shape_of(each.outputs[0]) is not None)
+            elif _picks_a_row(each) and each.inputs[0] in captured and self._is_index(operands(each)[1]):
+                self._picks.append(each)
         self._computed_rows = [row for row in self._rows if not self._is_index(row)]
         work = upstream(self._body, [*self.states.values(), *self._computed_rows])
         self._work = [each for each in work if each not in (*self._indexing, *self._picks)]
@@ -132,6 +132,10 @@ class _Parts:
 
     def _is_index(self, value: Value) -> bool:
         return value in self._indices or (constant_of(value) is not None and shape_of(value) == ())
+
+
+def _picks_a_row(node: Node) -> bool:
+    return node.op_type == "Gather" and not attributes(node).get("axis") and shape_of(node.outputs[0]) is not None
 
 
 def _copy(op: Builder, copies: dict[Value, Value], value: Value) -> Value:

@@ -7,6 +7,8 @@ import graphkiln
 from graphkiln.runtime.cuda.fusion import Kind, fuse
 from graphkiln.runtime.cuda.kernels import selection, tactics_for
 from graphkiln.runtime.cuda.rules import specialise
+from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.tensorrt.dialect import in_dialect
 from tests.runtime.cuda.test_kernels import AMPERE, HOPPER
 from tests.support.devices import CUDA_DEVICES, LIBRARY_DEVICES
 from tests.support.nets import Net
@@ -123,6 +125,17 @@ def test_padded_suppression(tmp_path, device, op, more, outputs):
     assert_as_on_cpu(saved(net, tmp_path, node, outputs), device, *calls)
 
 
+def test_padded_suppression_has_fixed_shapes_for_tensorrt_too(tmp_path):
+    net = Net()
+    operands = net.input("boxes", None, 4), net.input("scores", None), 40, 0.3, 0.1, 0.0
+    model = saved(net, tmp_path, net.NonMaxSuppressionV5(*operands, pad_to_max_output_size=True), 3)
+    graph = graphkiln.load(**model, device="cpu").model.graph
+    arrays, rewritten = [each[0, :, 0] for each in detections(1, 60, 1, 1).values()], in_dialect(graph)
+    assert all(node.op_type != "NonMaxSuppression" for node in rewritten)
+    for got, want in zip(Executor(rewritten, None)(arrays), Executor(graph, None)(arrays), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
 def test_suppression_that_is_not_padded_says_how_to_reach_the_gpu(tmp_path, device):
     net = Net()
     node = net.NonMaxSuppressionV4(net.input("boxes", None, 4), net.input("scores", None), 40, 0.3, 0.1)
@@ -144,7 +157,7 @@ def detector(folder):
 def test_a_saved_detector_is_one_segment(tmp_path, device, precision):
     images = {"image": np.random.default_rng(0).standard_normal((2, 3, 3, 3), np.float32)}
     options = {"device": "cpu", "target": "cuda", "precision": precision, "samples": [images], "force": True}
-    graphkiln.build(**detector(tmp_path), **options).save(tmp_path / "model.engine")
+    graphkiln.build(**detector(tmp_path), **options, reference="graph").save(tmp_path / "model.engine")
     engine = graphkiln.load(tmp_path / "model.engine", device=device)
     assert [segment.where for segment in engine.executor.plan.segments] == [device]
     found = engine.run(images)
