@@ -20,7 +20,7 @@ from tests.support.paths import PAGES, ROOT
 
 NOT_RUN = {
     r"pip install|python3 -m venv|\. \.venv": "it installs from the network, as CI has just done",
-    r"^(\w+=\S+ )?pytest |tests\.ops\.record": "it runs these tests",
+    r"^(\w+=\S+ |compute-sanitizer .*)?pytest |tests\.ops\.record": "it runs these tests",
     r"python (-m )?benchmarks[./]": "it is a benchmark, which takes minutes, large models or a GPU",
     r"micromamba|examples/training/": "it trains the example models again, one of them in Python 3.7",
     r"run_onnx": "it needs ONNX Runtime's C++ package; tests/export/test_cpp.py runs it where that is",
