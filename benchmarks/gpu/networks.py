@@ -185,7 +185,7 @@ def _pictures(network, side, *batches):
 
 
 UNTUNED = (mobilenet_v2, efficientnet_b0, unet, vit)
-"""The tuner's candidates were not chosen with times from these."""
+"""These show how the kernels do beyond the networks that they were made for."""
 
 CASES = [
     *_pictures(inception_v3, 299, 2, 64),
