@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from graphkiln.errors import InputError, listing
 
@@ -16,6 +17,10 @@ Shape = tuple[int | None, ...]
 
 STRING = np.dtype(object)
 """String tensors are object arrays of bytes."""
+
+
+def zero(dtype: DTypeLike) -> np.ndarray:
+    return np.array(b"" if dtype == STRING else 0, dtype)
 
 
 def type_name(dtype: np.dtype) -> str:

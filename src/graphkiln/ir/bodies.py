@@ -30,8 +30,9 @@ def carried_count(loop: Node) -> int:
 
 def results_of(graph: Graph) -> list[Value]:
     """What each output is a copy of."""
-    ends = (value.producer() for value in graph.outputs)
-    return [operands(end)[0] for end in ends if end]
+    ends = [end for value in graph.outputs if (end := value.producer())]
+    assert len(ends) == len(graph.outputs)
+    return [operands(end)[0] for end in ends]
 
 
 def no_rows(stacked: Value) -> np.ndarray:

@@ -8,8 +8,9 @@ from graphkiln.ir.faults import Fault
 from graphkiln.ir.sizes import holds_only_sizes
 from graphkiln.ir.values import constant_of, dtype_of, is_float
 from graphkiln.ops.guards import guarded
-from graphkiln.ops.operands import int64_vector, positions, scalar, zero, zero_of
+from graphkiln.ops.operands import int64_vector, positions, scalar, zero_of
 from graphkiln.ops.registry import Op, lowers
+from graphkiln.signature import zero
 
 
 @lowers("Fill")

@@ -30,20 +30,9 @@ from graphkiln.ir.values import (
 )
 from graphkiln.ops.guards import guarded
 from graphkiln.ops.hosting import hosted
-from graphkiln.ops.operands import (
-    Size,
-    entries,
-    int64_vector,
-    part,
-    positions,
-    scalar,
-    size_along,
-    unwrapped,
-    vector,
-    zero,
-)
+from graphkiln.ops.operands import Size, entries, int64_vector, part, positions, scalar, size_along, unwrapped, vector
 from graphkiln.ops.registry import Op
-from graphkiln.signature import STRING, Shape, shape_text
+from graphkiln.signature import STRING, Shape, shape_text, zero
 from graphkiln.tfgraph.flows import versions
 
 STACKING_OPS = frozenset({*versions("Gather"), "TensorArrayPack", "TensorListGather", "TensorListStack"})

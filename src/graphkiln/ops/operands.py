@@ -10,9 +10,10 @@ from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.formats.tensors import TfType
 from graphkiln.ir import Builder, groups
 from graphkiln.ir.faults import Fault
+from graphkiln.ir.lineage import source_of
 from graphkiln.ir.sizes import broadcast, sizes_of
-from graphkiln.ir.values import Dim, constant_of, dtype_of, inverse, made_by, operands, rank_of, shape_of, static_shape
-from graphkiln.signature import STRING
+from graphkiln.ir.values import Dim, constant_of, dtype_of, inverse, made_by, rank_of, shape_of, static_shape
+from graphkiln.signature import zero
 
 INT32, INT64, FLOAT, UINT8 = map(TfType, ("int32", "int64", "float", "uint8"))
 
@@ -105,10 +106,6 @@ def positions(op: Builder, count: Value) -> Value:
     return op.Range(0, scalar(op, op.cast(count, np.int64)), 1)
 
 
-def zero(dtype: np.dtype) -> np.ndarray:
-    return np.array(b"" if dtype == STRING else 0, dtype)
-
-
 def zero_of(x: Value) -> np.ndarray:
     return zero(dtype_of(x))
 
@@ -131,9 +128,7 @@ def move_axis(op: Builder, x: Value, source: int, target: int) -> Value:
 def unwrapped(op: Builder, indices: Value) -> Value:
     """Indices among which a negative one fails, as in TensorFlow. ONNX would count it from the end."""
     indices = op.cast(indices, np.int64)
-    source = indices
-    while mover := made_by(source, "Gather", "Slice", "Transpose", *groups.RESHAPES):
-        source = operands(mover)[0]
+    source = source_of(indices, ("Gather", "Slice", "Transpose", *groups.RESHAPES))
     if made_by(source, "NonZero"):  # which gives none
         return indices
     return op.Where(op.Less(indices, 0), Fault.NEGATIVE_INDEX.index, indices)

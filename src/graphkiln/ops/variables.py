@@ -13,10 +13,10 @@ from graphkiln.ops.checks import ensure_shape
 from graphkiln.ops.gathering import Policy
 from graphkiln.ops.guards import reshaped_exactly
 from graphkiln.ops.handles import load, store
-from graphkiln.ops.operands import INT32, unwrapped, vector, zero
+from graphkiln.ops.operands import INT32, unwrapped, vector
 from graphkiln.ops.registry import LOWERINGS, Op, lowers
 from graphkiln.ops.scattering import as_rows, scatter_rows
-from graphkiln.signature import Shape
+from graphkiln.signature import Shape, zero
 from graphkiln.tfgraph.resources import ND_SCATTERS, SCATTERS
 
 _COMBINERS = {"Add": "add", "Max": "max", "Min": "min", "Mul": "mul", "Sub": "add", "Update": "none"}

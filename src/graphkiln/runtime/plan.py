@@ -6,6 +6,7 @@ from itertools import groupby
 
 from onnx_ir import Graph, Node, Value
 
+from graphkiln.ir.bodies import results_of
 from graphkiln.ir.replay import cut
 from graphkiln.ir.values import constant_of, operands
 from graphkiln.runtime.backend import Accelerator, TakesPictures
@@ -73,14 +74,7 @@ def _plan_with_pictures(graph: Graph, accelerator: Accelerator) -> Plan | None:
 
 def _needs_no_cut(graph: Graph) -> bool:
     """An input that nothing reads, or an output that nothing computes, may be of a type that no engine takes."""
-    return all(value.uses() for value in graph.inputs) and all(_source(value).producer() for value in graph.outputs)
-
-
-def _source(output: Value) -> Value:
-    """A graph's output is a copy of this."""
-    end = output.producer()
-    assert end is not None
-    return operands(end)[0]
+    return all(value.uses() for value in graph.inputs) and all(value.producer() for value in results_of(graph))
 
 
 def _plan(found: Survey, *, is_whole: bool = False, readers: Mapping[Node, Sampling] = {}) -> Plan:
@@ -94,7 +88,7 @@ def _plan(found: Survey, *, is_whole: bool = False, readers: Mapping[Node, Sampl
         for where, members in stages
         for _, part in groupby(members, lambda node: node if node in found.steps or node in readers else None)
     ]
-    results = list(map(_source, graph.outputs))
+    results = results_of(graph)
     inputs = [_inputs(part) for _, part in parts]
     wanted = {*results, *(value for values in inputs for value in values)}
     # Where several segments compute a value, the others get it from the CPU, or else from the first.

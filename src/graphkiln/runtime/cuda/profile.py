@@ -29,12 +29,8 @@ class KernelTime:
 
 def sampling_time(pictures: Pictures, seconds: float, target: Target) -> KernelTime:
     written = 4 * math.prod(pictures.shape)
-    floors = {
-        "launch": _LAUNCH_SECONDS,
-        "memory": (written + min(written, len(pictures.block))) / target.bytes_per_second,
-    }
-    limit = max(floors, key=floors.__getitem__)
-    return KernelTime(pictures.sampling.name, "crop and resize", "sampler", seconds * 1000, floors[limit] * 1000, limit)
+    floors = {"memory": (written + min(written, len(pictures.block))) / target.bytes_per_second}
+    return _beside_its_floor(pictures.sampling.name, "crop and resize", "sampler", seconds, floors)
 
 
 def kernel_time(group: Group, tactic: str, seconds: float, target: Target) -> KernelTime:
@@ -43,12 +39,17 @@ def kernel_time(group: Group, tactic: str, seconds: float, target: Target) -> Ke
     if any(node.op_type.startswith("Gather") for node in group.nodes):
         sizes = [min(size, group.frame.height * group.frame.width) for size in sizes]
     nbytes = sum(size * view.dtype.itemsize for size, view in zip(sizes, views, strict=True))
-    floors = {"launch": _LAUNCH_SECONDS, "memory": nbytes / target.bytes_per_second}
+    floors = {"memory": nbytes / target.bytes_per_second}
     if group.kind == Kind.PRODUCT:
         problem = problem_of(group, target)
         on_tensor_cores = _TENSOR_BYTES.get(target.capability, _FEWEST_TENSOR_BYTES) / problem.itemsize
         per_cycle = (on_tensor_cores if problem.uses_tensor_cores else _PLAIN_OPERATIONS) * target.processors
         floors["arithmetic"] = problem.operations / per_cycle / target.cycles_per_second
-    limit = max(floors, key=floors.__getitem__)
     ops = " ".join(dict.fromkeys(node.op_type for node in group.nodes if node.op_type != "Cast")) or "copy"
-    return KernelTime(group.name, ops, tactic, seconds * 1000, floors[limit] * 1000, limit)
+    return _beside_its_floor(group.name, ops, tactic, seconds, floors)
+
+
+def _beside_its_floor(node: str, ops: str, tactic: str, seconds: float, floors: dict[str, float]) -> KernelTime:
+    floors = {"launch": _LAUNCH_SECONDS, **floors}
+    limit = max(floors, key=floors.__getitem__)
+    return KernelTime(node, ops, tactic, seconds * 1000, floors[limit] * 1000, limit)

@@ -52,10 +52,6 @@ def filled(shape: Iterable[Any], fill: np.ndarray) -> np.ndarray:
     return np.full(check_size(shape), fill, fill.dtype)
 
 
-def zero(dtype: Any) -> np.ndarray:
-    return np.array(b"" if dtype == STRING else 0, dtype)
-
-
 def splits_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     """Where each row of these `lengths` starts, and where the last one ends."""
     splits = np.zeros(len(lengths) + 1, np.int64)

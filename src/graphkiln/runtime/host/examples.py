@@ -18,8 +18,8 @@ from google.protobuf.message import DecodeError
 from graphkiln.errors import InputError
 from graphkiln.formats.schemas import Schema
 from graphkiln.ir.host import runs
-from graphkiln.runtime.host.arrays import as_sparse, filled, items, places, splits_of, strings, zero
-from graphkiln.signature import STRING
+from graphkiln.runtime.host.arrays import as_sparse, filled, items, places, splits_of, strings
+from graphkiln.signature import STRING, zero
 
 _DTYPES = {"bytes_list": STRING, "float_list": np.dtype(np.float32), "int64_list": np.dtype(np.int64)}
 _FEW_VALUES = 32  # Protobuf's own way to an array is slower to start.

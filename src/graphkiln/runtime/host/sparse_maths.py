@@ -9,8 +9,9 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir.host import computes
-from graphkiln.runtime.host.arrays import check_rank, check_size, filled, items, places, scalar, zero
+from graphkiln.runtime.host.arrays import check_rank, check_size, filled, items, places, scalar
 from graphkiln.runtime.host.sparse import Arrays, check_order, check_sparse, flattened, order_of
+from graphkiln.signature import zero
 
 _SET_OPERATIONS = {"a-b": operator.sub, "b-a": lambda a, b: b - a, "intersection": operator.and_, "union": operator.or_}
 

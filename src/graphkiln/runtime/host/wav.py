@@ -7,7 +7,8 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir.host import computes
-from graphkiln.runtime.host.arrays import check_rank, filled, scalar, zero
+from graphkiln.runtime.host.arrays import check_rank, filled, scalar
+from graphkiln.signature import zero
 
 _FORMAT = struct.Struct("<HHIIHH")
 _PCM = 1

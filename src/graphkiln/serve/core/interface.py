@@ -8,7 +8,7 @@ import numpy as np
 from graphkiln.errors import InputError, ModelError, listing
 from graphkiln.serve.files.completion import full_shape, model_dims
 from graphkiln.serve.files.config import Config
-from graphkiln.signature import STRING, Shape, Signature, TensorSpec, shape_text
+from graphkiln.signature import Shape, Signature, TensorSpec, shape_text, zero
 
 
 class Tensor:
@@ -86,13 +86,9 @@ def choose_outputs(signature: Signature, names: Sequence[str]) -> Sequence[str]:
 def blank_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, np.ndarray]:
     """The smallest request, for warming up."""
     return {
-        name: np.full(filled((None,) if spec.shape is None else spec.shape, 1), blank(spec.dtype), spec.dtype)
+        name: np.full(filled((None,) if spec.shape is None else spec.shape, 1), zero(spec.dtype), spec.dtype)
         for name, spec in specs.items()
     }
-
-
-def blank(dtype: np.dtype) -> bytes | int:
-    return b"" if dtype == STRING else 0
 
 
 def filled(shape: Shape, free_size: int) -> tuple[int, ...]:
