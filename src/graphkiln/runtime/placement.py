@@ -106,9 +106,10 @@ def survey(graph: Graph, accelerator: Accelerator | None) -> Survey:
     while loops:
         other = _Surveyor(Survey(loop_blocks.in_blocks(graph, loops)), accelerator).run()
         outers = {origin(node): node for node, inner in other.steps.items() if _unrolls(inner.values())}
-        if loops == (loops := [node for node in loops if origin(node) in outers]):
+        if all(origin(node) in outers for node in loops):
             other.placements |= {outers[origin(node)]: IN_BLOCKS for node in loops}
             return other
+        loops = [node for node in loops if origin(node) in outers]
     return found
 
 

@@ -37,7 +37,6 @@ class Schedule:
             self._append(view.buffer, view.buffer.nbytes)
         faults = self.nbytes
         self._append(FAULTS, 8 * sum(len(group.checks) for group in fused.groups))
-        self.up = slice(0, self.nbytes)
         for view in fused.outputs:
             self._append(view.buffer, view.buffer.nbytes)
         self.down = slice(faults, self.nbytes)

@@ -26,8 +26,9 @@ _FUNCTIONS = {
 }
 
 
-def _assembly(instructions: str, constraints: str, result: str, pure: bool = True, operands: str = "x") -> str:
-    at_once = 4 if result == "int8" else constraints.count(",")
+def _assembly(
+    instructions: str, constraints: str, result: str, at_once: int = 1, pure: bool = True, operands: str = "x"
+) -> str:
     return f'tl.inline_asm_elementwise("{instructions}", "{constraints}", [{operands}], tl.{result}, {pure}, {at_once})'
 
 
@@ -49,13 +50,13 @@ _FOUR_LARGER_BYTES = (
 
 # The interpreter has its own.
 _INSTRUCTIONS = {
-    "from_int8(x)": _assembly(_FOUR_FROM_INT8, "=r,=r,=r,=r,r", "float32") + " if x.numel > 3 else x.to(tl.float32)",
-    "larger_bytes(x, y)": _assembly(_FOUR_LARGER_BYTES, "=r,r,r", "int8", operands="x, y"),
+    "from_int8(x)": _assembly(_FOUR_FROM_INT8, "=r,=r,=r,=r,r", "float32", 4) + " if x.numel > 3 else x.to(tl.float32)",
+    "larger_bytes(x, y)": _assembly(_FOUR_LARGER_BYTES, "=r,r,r", "int8", 4, operands="x, y"),
     "prefetch(x)": _assembly("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", "int32", pure=False),
     "quick_tanh(x)": _assembly("tanh.approx.f32 $0, $1;", "=r,r", "float32"),
     "to_bfloat16(x)": "x.to(tl.bfloat16)",
     "to_float8(x)": "x.to(tl.float8e4nv)",
-    "to_int8(x)": _assembly(_FOUR_TO_INT8, "=r,r,r,r,r", "int8"),
+    "to_int8(x)": _assembly(_FOUR_TO_INT8, "=r,r,r,r,r", "int8", 4),
     "to_tf32(x)": _assembly("cvt.rna.tf32.f32 $0, $1;", "=r,r", "float32"),
 }
 

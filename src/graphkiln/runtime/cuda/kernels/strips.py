@@ -73,8 +73,8 @@ class Strips:
 
     def _number(self) -> None:
         self._row_mask = self._matrices.number_rows(down(self._lineup.rows, "stored"))
-        tiles = map(self._turn_to, range(len(self._starts)))
-        self._tails = self._tails or [Tail(self._code, self._group, tile) for tile in tiles]
+        if not self._tails:
+            self._tails = [Tail(self._code, self._group, self._turn_to(index)) for index in range(len(self._starts))]
 
     def _turn_to(self, index: int) -> Tile:
         column_mask = self._matrices.number_columns(f"({self._starts[index]} + {across(self._width, 'stored')})")
